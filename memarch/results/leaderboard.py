@@ -23,11 +23,12 @@ FLAGS = {
     "wider_than_backbone": ("W", "wider than the backbone, which caps it; raise model.d_model"),
     "seeds_disagree": ("D", "seeds disagree in some cell, a sign of failed optimisation"),
     "seeds_lost": ("F", "some seeds failed or diverged; the mean of the survivors flatters it"),
+    "at_chance": ("C", "at chance in every cell; it may have failed to learn"),
     "extrapolated": ("X", "has cells outside the training range"),
 }
 HALVING_AXES = ("interference", "delay")
 LEAST_RECALL = 0.05
-"""A curve that starts closer to chance than this has nothing to halve."""
+"""Closer to chance than this counts as at chance, and leaves nothing to halve."""
 MISSING = "-"
 
 
@@ -150,6 +151,8 @@ def _standing(panel: Panel, series: Series) -> Standing:
     ]
     flags = {flag for point in points for flag in point.flags}
     flags |= {"extrapolated" for point in points if point.extrapolated and point.recall}
+    if holds_bytes(panel) and _at_chance(series):
+        flags.add("at_chance")
     axes = [axis for axis in HALVING_AXES if axis in panel.varied_axes and panel.is_numeric(axis)]
     recall = over_seeds(means) if means else None
     if means and len(shared) == 1:  # which, from one seed, may have an interval over problems
@@ -165,6 +168,11 @@ def _standing(panel: Panel, series: Series) -> Standing:
         flags=[*(flag for flag in FLAGS if flag in flags), *sorted(flags - FLAGS.keys())],
         problems=_problems(series),
     )
+
+
+def _at_chance(series: Series) -> bool:
+    scored = [(p.recall.mean, p.measures.get("chance")) for p in series.points.values() if p.recall]
+    return bool(scored) and all(chance and mean < chance + LEAST_RECALL for mean, chance in scored)
 
 
 def _halving(panel: Panel, series: Series, axis: str) -> Entry:

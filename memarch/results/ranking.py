@@ -3,11 +3,14 @@
 import io
 import textwrap
 from collections.abc import Sequence
-from statistics import fmean
+from itertools import cycle
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
+from memarch.results.charts import held_budget
 from memarch.results.figure import COLOURS, MARKERS, house_style
 from memarch.results.leaderboard import Boards, Standing
 from memarch.results.panels import Panel, grouped
@@ -16,13 +19,15 @@ from memarch.results.terminal import printable
 from memarch.units import format_bytes
 
 # In inches.
-LINE, LABELS, PLOT, MARGIN, ABOVE, BELOW = 0.145, 1.55, 2.7, 0.25, 0.8, 0.55
+LINE, LABELS, PLOT, MARGIN, ABOVE, BELOW = 0.145, 1.55, 2.7, 0.25, 0.8, 0.65
 COLUMNS = 2
+DOUBTS = {"still_improving", "seeds_disagree", "seeds_lost", "at_chance"}
+"""Flags that say a result may understate or flatter the layer."""
 
 
 def render(boards: Boards, picked: Sequence[str] = ()) -> bytes:
     """The `picked` layers are shaded."""
-    orders = {panel: _best_first(standings) for panel, standings in boards.items()}
+    orders = {panel: _best_first(panel, standings) for panel, standings in boards.items()}
     panels = sorted(boards, key=lambda panel: (-len(orders[panel]), panel.key.task != "recall"))
     rows = [panels[start : start + COLUMNS] for start in range(0, len(panels), COLUMNS)]
     heights = [ABOVE + LINE * (max(len(orders[p]) for p in row) + 1) + BELOW for row in rows]
@@ -43,11 +48,13 @@ def render(boards: Boards, picked: Sequence[str] = ()) -> bytes:
     return buffer.getvalue()
 
 
-def _best_first(standings: list[Standing]) -> dict[str, list[Standing]]:
-    """By mean recall over the budgets. For this order alone, no result counts as 0."""
+def _best_first(panel: Panel, standings: list[Standing]) -> dict[str, list[Standing]]:
+    """By recall at the budget that most layers fit. The rest follow, by their best."""
+    budget = held_budget(panel)
 
-    def merit(label: str) -> float:
-        return fmean(s.recall.mean if s.recall else 0 for s in layers[label])
+    def merit(label: str) -> tuple[float, float]:
+        recalls = {s.series.budget: s.recall.mean for s in layers[label] if s.recall}
+        return recalls.get(budget, -1), max(recalls.values(), default=-1)
 
     layers = grouped(standings, lambda standing: standing.series.label)
     return {label: layers[label] for label in sorted(layers, key=merit, reverse=True)}
@@ -57,7 +64,10 @@ def _draw(
     axes: Axes, panel: Panel, layers: dict[str, list[Standing]], picked: Sequence[str]
 ) -> None:
     budgets = sorted({s.budget for s in panel.series if s.scored}, key=lambda b: (b is None, b))
-    handles = {}
+    styles: dict[int | None, dict[str, Any]] = {
+        budget: {"color": colour, "marker": marker, "markersize": 3.6, "linestyle": ""}
+        for budget, colour, marker in zip(budgets, cycle(COLOURS), cycle(MARKERS))
+    }
     for line, (label, standings) in enumerate(layers.items()):
         if label in picked:
             axes.axhspan(line - 0.5, line + 0.5, color="#ffe9a8", linewidth=0)
@@ -66,21 +76,24 @@ def _draw(
             axes.text(0.02, line, why, va="center", size=6.5, color="#666666")
         for standing in standings:
             if standing.recall:
-                (mean, low, high), slot = standing.recall, budgets.index(standing.series.budget)
-                colour, marker = COLOURS[slot % len(COLOURS)], MARKERS[slot % len(MARKERS)]
+                (mean, low, high), style = standing.recall, styles[standing.series.budget]
                 if low is not None and high is not None:
-                    axes.plot([low, high], [line, line], color=colour, linewidth=1, alpha=0.6)
-                [handles[slot]] = axes.plot(mean, line, marker, color=colour, markersize=3.4)
+                    axes.plot([low, high], [line] * 2, color=style["color"], lw=1, alpha=0.6)
+                face = "white" if DOUBTS.intersection(standing.flags) else style["color"]
+                axes.plot(mean, line, **style, markerfacecolor=face, markeredgewidth=0.8)
     names = [printable(shortened(label, 28)) for label in layers]
     axes.set_yticks(range(len(layers)), names, size=7)
     axes.set(xlim=(0, 1.02), ylim=(len(layers), -1))
-    axes.set_xlabel(f"recall, mean of {len(panel.shared_cells)} cells, with 95% intervals")
+    axes.set_xlabel(
+        f"recall, mean of {len(panel.shared_cells)} cells, with 95% intervals\n"
+        "hollow: still improving, unstable or at chance"
+    )
     axes.tick_params(axis="y", length=0)
     axes.grid(color="#eeeeee", linewidth=0.5)
     axes.set_axisbelow(True)
     axes.legend(
-        [handles[slot] for slot in sorted(handles)],
-        [format_bytes(budgets[slot]).replace("none", "no budget") for slot in sorted(handles)],
+        [Line2D([], [], **style) for style in styles.values()],
+        [format_bytes(budget) if budget else "no budget" for budget in styles],
         loc="lower center",
         bbox_to_anchor=(0.5, 1),
         ncols=4,

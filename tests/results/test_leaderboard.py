@@ -50,6 +50,16 @@ def test_flags_of_rows_and_of_seeds_are_shown():
     assert lines_of(records)["a"]["flags"] == "T D X novel"
 
 
+def test_a_layer_is_marked_only_if_it_is_at_chance_in_every_cell():
+    def briefly(cell):
+        return {"accuracy": 0.02 if cell["delay"] else 0.2, "chance": 1 / 64}
+
+    never = made_up_record("never", row=lambda cell: {"accuracy": 0.04, "chance": 1 / 64})
+    lines = lines_of([never, made_up_record("briefly", row=briefly), flat("infeasible", "unfit")])
+    flags = {layer: line["flags"] for layer, line in lines.items()}
+    assert flags == {"never": "C", "briefly": "", "unfit": ""}
+
+
 def test_means_are_over_the_same_cells():
     def by_delay(cell):
         return {"accuracy": 1.0 if cell["delay"] == 0 else 0.5}
