@@ -1,4 +1,4 @@
-"""The projections around a multi-head memory."""
+"""The projections and the norm around a multi-head memory."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,16 +29,15 @@ class HeadMerge(nn.Linear):
         return super().forward(o.flatten(-2))
 
 
-class OutputGate(nn.Linear):
-    """SiLU(Wx + b), starting open: a gate of random sign hides the recalled value from training."""
+class HeadNorm(nn.GroupNorm):
+    """A layer norm for each head of `[..., heads, width]`, with its own gain and shift."""
 
-    def __init__(self, d_model: int, channels: int) -> None:
-        super().__init__(d_model, channels)
-        nn.init.zeros_(self.weight)
-        nn.init.ones_(self.bias)
+    def __init__(self, heads: int, width: int) -> None:
+        super().__init__(heads, heads * width, eps=1e-5 * width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.silu(super().forward(x))
+    def forward(self, o: Tensor) -> Tensor:
+        gain, shift = (p.view(o.shape[-2:]) for p in (self.weight, self.bias))
+        return F.layer_norm(o, o.shape[-1:], eps=self.eps) * gain + shift
 
 
 def projections(

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from memarch import ops
-from memarch.layers.attention.cache import Cache, SoftmaxHeads, attend_once, joined
+from memarch.layers.attention.cache import Cache, SoftmaxHeads, attend_once
 from memarch.layers.base import require_count
 from memarch.layers.state import map_tensors
+from memarch.layers.tensors import joined
 
 
 class BlockCache(NamedTuple):

@@ -4,15 +4,10 @@ import torch
 from einops import einsum
 from torch import Tensor, nn
 
-from memarch.layers.attention.cache import (
-    NARROWEST_HEAD,
-    PROTOCOL_POSITIONS,
-    Cache,
-    SoftmaxHeads,
-    joined,
-)
+from memarch.layers.attention.cache import NARROWEST_HEAD, PROTOCOL_POSITIONS, Cache, SoftmaxHeads
 from memarch.layers.base import Context, require_count
 from memarch.layers.card import Card
+from memarch.layers.tensors import joined
 
 INITIAL_GATE = -4.0
 

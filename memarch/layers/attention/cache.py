@@ -9,6 +9,7 @@ from torch import Tensor
 from memarch import ops
 from memarch.layers.base import Memory
 from memarch.layers.heads import projections
+from memarch.layers.tensors import joined
 
 PROTOCOL_POSITIONS = (
     "No rotary encoding: positions are a protocol setting, the same for all layers."
@@ -35,11 +36,6 @@ class Cache(NamedTuple):
 
     def after(self, old: "Cache | None") -> "Cache":
         return self if old is None else Cache(*map(joined, old, self))
-
-
-def joined(old: Tensor | None, new: Tensor) -> Tensor:
-    """Along time, in the dtype of the new part."""
-    return new if old is None else torch.cat([old.to(new.dtype), new], 1)
 
 
 def attend_once(

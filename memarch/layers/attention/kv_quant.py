@@ -5,17 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memarch.errors import UsageError
-from memarch.layers.attention.cache import (
-    NARROWEST_HEAD,
-    PROTOCOL_POSITIONS,
-    Cache,
-    SoftmaxHeads,
-    joined,
-)
+from memarch.layers.attention.cache import NARROWEST_HEAD, PROTOCOL_POSITIONS, Cache, SoftmaxHeads
 from memarch.layers.attention.packing import BITS, Packed, pack, unpack
-from memarch.layers.attention.straight_through import carrier
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
+from memarch.layers.straight_through import carrier
+from memarch.layers.tensors import joined
 
 OVER_TOKENS, OVER_CHANNELS = 2, 4
 

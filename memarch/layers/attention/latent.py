@@ -5,9 +5,10 @@ from einops import einsum
 from torch import Tensor, nn
 
 from memarch import ops
-from memarch.layers.attention.cache import Cache, attend_once, joined
+from memarch.layers.attention.cache import Cache, attend_once
 from memarch.layers.base import Memory
 from memarch.layers.heads import HeadMerge, HeadProjection
+from memarch.layers.tensors import joined
 
 
 class LatentAttention(Memory):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from memarch.layers.tensors import widened
 from memarch.ops.arguments import accumulator_dtype
 
 BITS = (1, 2, 4, 8)
@@ -22,7 +23,7 @@ class Packed(NamedTuple):
 
 def pack(numbers: Tensor, bits: int, axis: int, stored: Callable[[Tensor], Tensor]) -> Packed:
     """`[batch, groups, tokens, heads, width]`, with one range along `axis`, cast by `stored`."""
-    numbers, top = numbers.detach().to(accumulator_dtype(numbers.dtype)), 2**bits - 1
+    numbers, top = widened(numbers.detach()), 2**bits - 1
     low, high = numbers.amin(axis, keepdim=True), numbers.amax(axis, keepdim=True)
     low, step = stored(low), stored((high - low) / top)
     codes = ((numbers - low) / step.masked_fill(step == 0, 1)).round().clamp(0, top)

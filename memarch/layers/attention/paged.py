@@ -4,15 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memarch.layers.attention.cache import (
-    NARROWEST_HEAD,
-    PROTOCOL_POSITIONS,
-    Cache,
-    SoftmaxHeads,
-    joined,
-)
+from memarch.layers.attention.cache import NARROWEST_HEAD, PROTOCOL_POSITIONS, Cache, SoftmaxHeads
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
+from memarch.layers.tensors import joined
 
 
 class Pages(NamedTuple):

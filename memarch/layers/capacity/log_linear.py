@@ -11,9 +11,9 @@ from memarch.layers.base import require_count
 from memarch.layers.card import Card
 from memarch.layers.heads import HeadProjection
 from memarch.layers.recurrent.block import Tokens
-from memarch.layers.recurrent.gates import widened
 from memarch.layers.recurrent.mamba2 import Mamba2
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import widened
 
 CHUNK = 64
 MOST_LEVELS = 64

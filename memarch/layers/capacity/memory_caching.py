@@ -9,9 +9,9 @@ from memarch.errors import UsageError
 from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
 from memarch.layers.recurrent.block import MatrixMemory, Tokens
-from memarch.layers.recurrent.gates import widened
 from memarch.layers.registry import build, layer_class
 from memarch.layers.state import State
+from memarch.layers.tensors import widened
 
 
 class Cache(NamedTuple):

@@ -11,15 +11,9 @@ from memarch.errors import require_at_least
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
 from memarch.layers.heads import HeadProjection
-from memarch.layers.recurrent.block import (
-    OPEN_GATES,
-    PROTOCOL_CONVOLUTION,
-    MatrixMemory,
-    Tokens,
-    unit,
-)
-from memarch.layers.recurrent.gates import widened
+from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory, Tokens
 from memarch.layers.recurrent.writes import Write, through_writes
+from memarch.layers.tensors import unit, widened
 
 
 class MoM(MatrixMemory):

@@ -11,12 +11,12 @@ from memarch.layers.attention.cache import (
     Cache,
     SoftmaxHeads,
     attend_once,
-    joined,
 )
 from memarch.layers.base import Context, require_count, residual_of
 from memarch.layers.card import Card
 from memarch.layers.gradient import next_token
 from memarch.layers.state import map_tensors
+from memarch.layers.tensors import joined
 
 
 class LoRA(NamedTuple):

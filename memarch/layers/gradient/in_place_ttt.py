@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memarch.errors import require_at_least
-from memarch.layers.attention.cache import joined
 from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
+from memarch.layers.tensors import joined
 from memarch.layers.write_sizes import write_sizes
 
 REACH = 2

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from memarch.errors import UsageError
 from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
-from memarch.layers.chunks import chunks
 from memarch.layers.gradient import mlp
 from memarch.layers.heads import projections
-from memarch.layers.recurrent.block import unit
 from memarch.layers.state import map_tensors
+from memarch.layers.tensors import chunks, unit
 from memarch.layers.write_sizes import write_sizes
 
 

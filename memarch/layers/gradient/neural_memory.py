@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from memarch import init
 from memarch.layers.base import Memory, require_count
-from memarch.layers.chunks import chunks
+from memarch.layers.gates import OutputGate, constant_linear
 from memarch.layers.gradient import mlp
-from memarch.layers.heads import OutputGate, projections
-from memarch.layers.recurrent.block import unit
-from memarch.layers.recurrent.gates import constant_linear
+from memarch.layers.heads import projections
 from memarch.layers.state import map_tensors
+from memarch.layers.tensors import chunks, unit
 
 
 class Learner(NamedTuple):

@@ -8,8 +8,8 @@ from memarch.errors import unknown
 from memarch.layers.attention.cache import PROTOCOL_POSITIONS, Cache, CachedAttention
 from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
-from memarch.layers.chunks import chunks
 from memarch.layers.gradient.neural_memory import Learner, NeuralMemory
+from memarch.layers.tensors import chunks
 from memarch.layers.write_sizes import write_sizes
 
 WIRINGS = ("memory", "context", "gate", "layer")

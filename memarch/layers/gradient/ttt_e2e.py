@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memarch.errors import require_at_least
-from memarch.layers.attention.cache import PROTOCOL_POSITIONS, Cache, CachedAttention, joined
+from memarch.layers.attention.cache import PROTOCOL_POSITIONS, Cache, CachedAttention
 from memarch.layers.base import Context, Memory, require_count, residual_of
 from memarch.layers.card import Card
 from memarch.layers.gradient import next_token
 from memarch.layers.state import map_tensors
+from memarch.layers.tensors import joined
 from memarch.layers.write_sizes import write_sizes
 
 CLIP = 1.0

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from memarch.errors import require_at_least
 from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
-from memarch.layers.chunks import chunks
 from memarch.layers.gradient import mlp
 from memarch.layers.gradient.ttt_linear import TTTLinear
 from memarch.layers.heads import projections
 from memarch.layers.state import map_tensors
+from memarch.layers.tensors import chunks
 from memarch.layers.write_sizes import write_sizes
 from memarch.ops.ttt import loss_gradient, normalise
 

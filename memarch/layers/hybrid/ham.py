@@ -6,13 +6,14 @@ from einops import einsum
 from torch import Tensor, nn
 
 from memarch.errors import require_between
-from memarch.layers.attention.cache import PROTOCOL_POSITIONS, joined
+from memarch.layers.attention.cache import PROTOCOL_POSITIONS
 from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
 from memarch.layers.heads import projections
-from memarch.layers.recurrent.block import Tokens, unit
+from memarch.layers.recurrent.block import Tokens
 from memarch.layers.recurrent.gated_deltanet import GatedDeltaNet
 from memarch.layers.state import map_tensors
+from memarch.layers.tensors import joined, unit
 
 PIECE = 512  # the mask over a piece is quadratic in its length
 SHARPNESS = 8.0

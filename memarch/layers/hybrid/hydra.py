@@ -3,7 +3,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memarch.layers.attention.cache import joined
 from memarch.layers.attention.sliding_window import SlidingWindow
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
@@ -13,9 +12,9 @@ from memarch.layers.offline.moe import MoE
 from memarch.layers.offline.product_key import ProductKey
 from memarch.layers.offline.rows import load
 from memarch.layers.recurrent.block import MatrixMemory
-from memarch.layers.recurrent.gates import widened
 from memarch.layers.recurrent.mamba2 import Mamba2
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import joined, widened
 
 EXPERT_WIDTH = 16
 PRODUCT_KEYS = 8

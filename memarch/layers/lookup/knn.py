@@ -10,6 +10,7 @@ from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
 from memarch.layers.heads import projections
 from memarch.layers.state import map_tensors
+from memarch.layers.tensors import joined
 
 PIECE = 256  # finding when each entry is evicted compares every pair within a piece
 SHARPNESS = 4.0  # at 1, some seeds never learn to rank every fact above every filler event
@@ -95,9 +96,7 @@ class KNN(Memory):
         scores = SHARPNESS * F.logsigmoid(SHARPNESS * self.score(x))
         keys = self.key(x)
         new = Entries(keys, scores[..., None].to(keys.dtype), self.value(x))
-        if state is None:
-            return new
-        return Entries(*(torch.cat([a.to(b.dtype), b], 1) for a, b in zip(state, new, strict=True)))
+        return new if state is None else Entries(*map(joined, state, new))
 
     def _best(self, entries: Entries) -> Entries:
         kept = entries.scores.argsort(dim=1, descending=True, stable=True)[:, : self.size]

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from memarch import ops
 from memarch.errors import require_between
-from memarch.layers.attention.straight_through import carrier
 from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
+from memarch.layers.straight_through import carrier
 
 PIECE = 128  # finding what a write overwrites compares every pair within a piece
 GATE_SHARPNESS = 4.0

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from memarch import ops
 from memarch.layers.base import Memory
-from memarch.layers.heads import OutputGate, projections
+from memarch.layers.gates import OutputGate
+from memarch.layers.heads import projections
 from memarch.layers.recurrent.writes import Write, in_turn, through_writes
 from memarch.layers.state import State, map_tensors
+from memarch.layers.tensors import unit
 from memarch.layers.write_sizes import write_sizes
 from memarch.ops.arguments import accumulator_dtype
 
@@ -30,10 +32,6 @@ class Tokens(NamedTuple):
 
     def between(self, start: int, stop: int | None = None) -> "Tokens":
         return map_tensors(lambda tensor: tensor[:, start:stop], self)
-
-
-def unit(x: Tensor) -> Tensor:
-    return (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
 
 
 class MatrixMemory(Memory):

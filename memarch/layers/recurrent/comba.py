@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from memarch import init
 from memarch.layers.card import Card
-from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory, unit
-from memarch.layers.recurrent.gates import SigmoidGate
+from memarch.layers.gates import SigmoidGate
+from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import unit
 
 
 class Comba(MatrixMemory):

@@ -6,8 +6,9 @@ from memarch import init
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
 from memarch.layers.heads import HeadProjection
-from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory, unit
+from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import unit
 
 
 class DeltaProduct(MatrixMemory):

@@ -1,8 +1,9 @@
 from torch import Tensor, nn
 
 from memarch.layers.card import Card
-from memarch.layers.recurrent.block import PROTOCOL_CONVOLUTION, MatrixMemory, unit
+from memarch.layers.recurrent.block import PROTOCOL_CONVOLUTION, MatrixMemory
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import unit
 
 
 class DeltaNet(MatrixMemory):

@@ -1,11 +1,12 @@
 from torch import Tensor
 
 from memarch.layers.card import Card
+from memarch.layers.gates import ChannelDecay, SigmoidGate
 from memarch.layers.heads import HeadProjection
-from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory, unit
-from memarch.layers.recurrent.gates import ChannelDecay, SigmoidGate
+from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory
 from memarch.layers.recurrent.kda import FULL_RANK_GATE
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import unit
 
 
 class GatedDeltaNet2(MatrixMemory):

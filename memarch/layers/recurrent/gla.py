@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memarch.layers.card import Card
+from memarch.layers.gates import OPEN_RATE, LowRank, inverse_softplus
 from memarch.layers.recurrent.block import OPEN_GATES, MatrixMemory
-from memarch.layers.recurrent.gates import OPEN_RATE, LowRank, inverse_softplus
 from memarch.layers.recurrent.writes import Write
 
 TEMPERATURE = 16

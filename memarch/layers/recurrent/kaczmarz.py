@@ -3,8 +3,8 @@ from torch import Tensor, nn
 from memarch import init
 from memarch.layers.card import Card
 from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory
-from memarch.layers.recurrent.gates import widened
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import widened
 
 
 class Kaczmarz(MatrixMemory):

@@ -1,9 +1,10 @@
 from torch import Tensor, nn
 
 from memarch.layers.card import Card
-from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory, unit
-from memarch.layers.recurrent.gates import ChannelDecay, SigmoidGate
+from memarch.layers.gates import ChannelDecay, SigmoidGate
+from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import unit
 
 FULL_RANK_GATE = "The output gate is one full-rank projection."
 

@@ -1,8 +1,9 @@
 from torch import Tensor
 
 from memarch.layers.card import Card
-from memarch.layers.recurrent.block import MatrixMemory, unit
+from memarch.layers.recurrent.block import MatrixMemory
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import unit
 
 
 class LinearAttention(MatrixMemory):

@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memarch.layers.card import Card
+from memarch.layers.gates import OPEN_RATE, constant_linear, inverse_softplus
 from memarch.layers.heads import projections
 from memarch.layers.recurrent.block import PROTOCOL_CONVOLUTION, MatrixMemory, Tokens
-from memarch.layers.recurrent.gates import OPEN_RATE, constant_linear, inverse_softplus, widened
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import widened
 
 FIRST_STEP = 0.1
 OPEN_STEP = (

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
+from memarch.layers.gates import OPEN_RATE, constant_linear, inverse_softplus
 from memarch.layers.heads import projections
 from memarch.layers.recurrent.block import MatrixMemory, Tokens
-from memarch.layers.recurrent.gates import OPEN_RATE, constant_linear, inverse_softplus, widened
 from memarch.layers.recurrent.mamba2 import FIRST_STEP, OPEN_STEP, SQUARE_STATE
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import widened
 
 SLOWEST_RATE = 1e-4
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from memarch.layers.card import Card
+from memarch.layers.gates import OPEN_RATE, LowRank
+from memarch.layers.heads import HeadNorm
 from memarch.layers.recurrent.block import OPEN_GATES, MatrixMemory, Tokens
-from memarch.layers.recurrent.gates import OPEN_RATE, HeadNorm, LowRank
 from memarch.layers.recurrent.writes import Write
 
 PROTOCOL_TOKEN_SHIFT = "No token shift: it is a short convolution, which is a protocol setting."

@@ -5,10 +5,12 @@ import torch
 from torch import Tensor, nn
 
 from memarch.layers.card import Card
-from memarch.layers.recurrent.block import OPEN_GATES, MatrixMemory, Tokens, unit
-from memarch.layers.recurrent.gates import HeadNorm, LowRank
+from memarch.layers.gates import LowRank
+from memarch.layers.heads import HeadNorm
+from memarch.layers.recurrent.block import OPEN_GATES, MatrixMemory, Tokens
 from memarch.layers.recurrent.rwkv6 import PROTOCOL_TOKEN_SHIFT
 from memarch.layers.recurrent.writes import Write
+from memarch.layers.tensors import unit
 
 
 class RWKV7(MatrixMemory):

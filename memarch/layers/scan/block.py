@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from memarch import init, ops
 from memarch.layers.base import Memory, require_count
-from memarch.layers.heads import HeadMerge, HeadProjection, OutputGate
+from memarch.layers.gates import OutputGate
+from memarch.layers.heads import HeadMerge, HeadProjection
 from memarch.layers.state import State, map_tensors
 
 NO_CONVOLUTION = "No short convolution or its SiLU: the convolution is a protocol setting."

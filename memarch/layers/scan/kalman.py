@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memarch.layers.card import Card
-from memarch.layers.recurrent.block import unit
-from memarch.layers.recurrent.gates import OPEN_RATE, constant_linear, inverse_softplus, widened
+from memarch.layers.gates import OPEN_RATE, constant_linear, inverse_softplus
 from memarch.layers.scan.block import CHANNELS, NO_CONVOLUTION, ScanMemory
+from memarch.layers.tensors import unit, widened
 
 FIRST_DIFFUSION = 0.01
 LEAST_VARIANCE = 1e-4

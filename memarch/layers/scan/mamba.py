@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memarch.layers.card import Card
-from memarch.layers.recurrent.gates import OPEN_RATE, LowRank, inverse_softplus
+from memarch.layers.gates import OPEN_RATE, LowRank, inverse_softplus
 from memarch.layers.scan.block import CHANNELS, NO_CONVOLUTION, ScanMemory
 
 FIRST_STEP = 0.1

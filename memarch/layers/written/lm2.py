@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memarch import ops
-from memarch.layers.attention.cache import PROTOCOL_POSITIONS, SoftmaxHeads, joined
+from memarch.layers.attention.cache import PROTOCOL_POSITIONS, SoftmaxHeads
 from memarch.layers.card import Card
-from memarch.layers.chunks import chunks
+from memarch.layers.gates import constant_linear
 from memarch.layers.heads import projections
-from memarch.layers.recurrent.gates import constant_linear
+from memarch.layers.tensors import chunks, joined
 from memarch.layers.write_sizes import write_sizes
 
 

@@ -7,7 +7,7 @@ from memarch import ops
 from memarch.layers.attention.cache import PROTOCOL_POSITIONS, Cache
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
-from memarch.layers.recurrent.block import unit
+from memarch.layers.tensors import unit
 from memarch.layers.written.segments import SegmentStore
 
 FIRST_SHARPNESS = 6.0

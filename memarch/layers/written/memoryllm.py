@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memarch.errors import UsageError
-from memarch.layers.attention.cache import PROTOCOL_POSITIONS, SoftmaxHeads, joined
+from memarch.layers.attention.cache import PROTOCOL_POSITIONS, SoftmaxHeads
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
-from memarch.layers.chunks import chunks
+from memarch.layers.tensors import chunks, joined
 
 
 class Pool(NamedTuple):

@@ -1,4 +1,4 @@
-"""Gates and norms that several recurrent layers share."""
+"""Gates, and the projections behind them, that start near a chosen value for any input."""
 
 import math
 from collections.abc import Callable
@@ -8,15 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from memarch.layers.base import require_count
-from memarch.layers.heads import OutputGate
-from memarch.ops.arguments import accumulator_dtype
+from memarch.layers.tensors import widened
 
 OPEN_RATE = 0.0025
 """−g at the start of training, as in `init.DecayGate`."""
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(accumulator_dtype(x.dtype))
 
 
 def inverse_softplus(y: float) -> float:
@@ -68,19 +63,20 @@ class ChannelDecay(nn.Module):
         return -self.log_scale.exp()[:, None] * F.softplus(self.step(x))
 
 
+class OutputGate(nn.Linear):
+    """SiLU(Wx + b), starting open: a gate of random sign hides the recalled value from training."""
+
+    def __init__(self, d_model: int, channels: int) -> None:
+        super().__init__(d_model, channels)
+        nn.init.zeros_(self.weight)
+        nn.init.ones_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(super().forward(x))
+
+
 class SigmoidGate(OutputGate):
     """σ(Wx + b), starting open."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias).sigmoid()
-
-
-class HeadNorm(nn.GroupNorm):
-    """A layer norm for each head of `[..., heads, width]`, with its own gain and shift."""
-
-    def __init__(self, heads: int, width: int) -> None:
-        super().__init__(heads, heads * width, eps=1e-5 * width)
-
-    def forward(self, o: Tensor) -> Tensor:
-        gain, shift = (p.view(o.shape[-2:]) for p in (self.weight, self.bias))
-        return F.layer_norm(o, o.shape[-1:], eps=self.eps) * gain + shift
