@@ -10,6 +10,7 @@ from memarch.errors import require_at_least, require_between
 from memarch.layers.attention.cache import PROTOCOL_POSITIONS, Cache, SoftmaxHeads
 from memarch.layers.base import Context, residual_of
 from memarch.layers.card import Card
+from memarch.layers.lookup.knn import gather_with_own
 from memarch.layers.recurrent.gated_deltanet import GatedDeltaNet
 
 
@@ -89,12 +90,7 @@ class AMOR(SoftmaxHeads):
             cache = state.cache.map(lambda part: part.to(q.dtype))
             scores, found = self._search(q, cache, None)
             own_score = (q * own.keys).sum(-1, keepdim=True) * self.scale
-            enters = own_score > scores[..., -1:]
-            scores = torch.cat([scores[..., :-1], own_score.where(enters, scores[..., -1:])], -1)
-            weights, last = scores.softmax(-1).split([self.size - 1, 1], -1)
-            weights = torch.cat([weights, last * ~enters], -1)
-            stored = ops.topk_gather(cache.values, found, weights, backend=self.backend)
-            o = stored + (last * enters).to(o.dtype) * o
+            o = gather_with_own(cache.values, found, scores, own.values, own_score, self.backend)
         return r + _fired(self._soft_gate(x, r, context)) * self.out(o)
 
     def diagnostics(self, x: Tensor, state: Held | None, *, context: Context) -> dict[str, Tensor]:

@@ -85,12 +85,8 @@ class KNN(Memory):
         probes = self._probes(x)
         logits, indices = self._search(probes, stored, None)
         own_logit = (probes * own.addresses()).sum(-1, keepdim=True)
-        enters = own_logit > logits[..., -1:]
-        logits = torch.cat([logits[..., :-1], own_logit.where(enters, logits[..., -1:])], -1)
-        weights, last = logits.softmax(-1).split([self.top - 1, 1], -1)
-        weights = torch.cat([weights, last * ~enters], -1)
-        o = ops.topk_gather(stored.values, indices, weights, backend=self.backend)
-        return self.out(o + (last * enters).to(o.dtype) * own.values)
+        o = gather_with_own(stored.values, indices, logits, own.values, own_logit, self.backend)
+        return self.out(o)
 
     def _appended(self, x: Tensor, state: Entries | None) -> Entries:
         scores = SHARPNESS * F.logsigmoid(SHARPNESS * self.score(x))
@@ -121,3 +117,14 @@ class KNN(Memory):
     ) -> tuple[Tensor, Tensor]:
         addresses = entries.addresses()
         return ops.topk_search(probes, addresses, self.top, live=live, backend=self.backend)
+
+
+def gather_with_own(
+    values: Tensor, found: Tensor, logits: Tensor, own: Tensor, own_logit: Tensor, backend: str
+) -> Tensor:
+    """A softmax read of the entries found. A query's own value replaces the last if it beats it."""
+    enters = own_logit > logits[..., -1:]
+    logits = torch.cat([logits[..., :-1], own_logit.where(enters, logits[..., -1:])], -1)
+    weights, last = logits.softmax(-1).split([logits.shape[-1] - 1, 1], -1)
+    o = ops.topk_gather(values, found, torch.cat([weights, last * ~enters], -1), backend=backend)
+    return o + (last * enters).to(o.dtype) * own
