@@ -1,7 +1,7 @@
 """The block around a matrix state. A mechanism supplies its gates and little else."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from einops import einsum
 from torch import Tensor, nn
@@ -41,6 +41,8 @@ class MatrixMemory(Memory):
     `queries` and `output` where it reads differently.
     """
 
+    unit_queries: ClassVar[bool] = True
+
     def __init__(self, d_model: int, size: int, heads: int, *, gated_output: bool) -> None:
         super().__init__(d_model, size)
         self.heads, self.scale = heads, size**-0.5
@@ -55,7 +57,7 @@ class MatrixMemory(Memory):
         return [self.rule(x)]
 
     def queries(self, x: Tensor, writes: Sequence[Write]) -> Tensor:
-        return unit(self.query(x))
+        return unit(self.query(x)) if self.unit_queries else self.query(x)
 
     def output(self, o: Tensor, tokens: Tokens) -> Tensor:
         return self.out(self.gated(self.normalised(o), tokens.x))

@@ -2,7 +2,7 @@ from torch import Tensor, nn
 
 from memarch import init
 from memarch.layers.card import Card
-from memarch.layers.recurrent.block import PROTOCOL_CONVOLUTION, MatrixMemory
+from memarch.layers.recurrent.block import OPEN_GATES, PROTOCOL_CONVOLUTION, MatrixMemory
 from memarch.layers.recurrent.writes import Write
 from memarch.layers.tensors import unit
 
@@ -16,10 +16,7 @@ class GatedDeltaNet(MatrixMemory):
         size="head width",
         state="heads · size²",
         oracle="FLA naive_recurrent_gated_delta_rule",
-        departures=(
-            PROTOCOL_CONVOLUTION,
-            "The decay starts nearly open (g = −0.0025), and so does the output gate.",
-        ),
+        departures=(PROTOCOL_CONVOLUTION, OPEN_GATES),
         shapes=({"heads": 2},),
     )
 

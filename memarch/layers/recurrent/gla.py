@@ -1,5 +1,3 @@
-from collections.abc import Sequence
-
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,6 +21,7 @@ class GLA(MatrixMemory):
         departures=("Keys are as wide as values, not half as wide.", OPEN_GATES),
         shapes=({"heads": 2},),
     )
+    unit_queries = False
 
     def __init__(self, d_model: int, size: int = 32, heads: int = 1, rank: int = 16) -> None:
         super().__init__(d_model, size, heads, gated_output=True)
@@ -31,6 +30,3 @@ class GLA(MatrixMemory):
 
     def rule(self, x: Tensor) -> Write:
         return Write(self.key(x), self.value(x), g=F.logsigmoid(self.decay(x)) / TEMPERATURE)
-
-    def queries(self, x: Tensor, writes: Sequence[Write]) -> Tensor:
-        return self.query(x)

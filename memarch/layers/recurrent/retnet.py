@@ -1,5 +1,3 @@
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -26,6 +24,7 @@ class RetNet(MatrixMemory):
         ),
         shapes=({"heads": 1}, {"heads": 8}),
     )
+    unit_queries = False
 
     def __init__(self, d_model: int, size: int = 16, heads: int = 4) -> None:
         super().__init__(d_model, size, heads, gated_output=True)
@@ -34,6 +33,3 @@ class RetNet(MatrixMemory):
         head = torch.arange(self.heads, dtype=accumulator_dtype(x.dtype), device=x.device)
         g = torch.log1p(-(2 ** (-5 - head)))
         return Write(self.key(x), self.value(x), g=g.expand(*x.shape[:2], -1))
-
-    def queries(self, x: Tensor, writes: Sequence[Write]) -> Tensor:
-        return self.query(x)

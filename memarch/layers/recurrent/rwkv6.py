@@ -1,5 +1,4 @@
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +29,7 @@ class RWKV6(MatrixMemory):
         shapes=({"heads": 2},),
     )
     min_size = 3  # a layer norm leaves two numbers nothing but a sign
+    unit_queries = False
 
     def __init__(self, d_model: int, size: int = 32, heads: int = 1, rank: int = 16) -> None:
         super().__init__(d_model, size, heads, gated_output=True)
@@ -40,9 +40,6 @@ class RWKV6(MatrixMemory):
 
     def rule(self, x: Tensor) -> Write:
         return Write(self.key(x), self.value(x), g=-self.decay(x).exp())
-
-    def queries(self, x: Tensor, writes: Sequence[Write]) -> Tensor:
-        return self.query(x)
 
     def advance(self, tokens: Tokens, state: Tensor | None) -> tuple[Any, Tensor]:
         if tokens.q is None:

@@ -34,6 +34,7 @@ class RWKV7(MatrixMemory):
         shapes=({"heads": 2},),
     )
     min_size = 3  # a layer norm leaves two numbers nothing but a sign
+    unit_queries = False
 
     def __init__(self, d_model: int, size: int = 32, heads: int = 1, rank: int = 16) -> None:
         super().__init__(d_model, size, heads, gated_output=False)
@@ -51,9 +52,6 @@ class RWKV7(MatrixMemory):
         g, kappa = -math.exp(-0.5) * self.decay(x).sigmoid(), unit(k * self.removal)
         remove = Write(eta * kappa, torch.zeros_like(v), g=g, erase=kappa)
         return remove, Write(k * (1 + (eta - 1) * self.replacement), v)
-
-    def queries(self, x: Tensor, writes: Sequence[Write]) -> Tensor:
-        return self.query(x)
 
     def output(self, o: Tensor, tokens: Tokens) -> Tensor:
         k, v, *_ = tokens.writes[1]
