@@ -161,6 +161,12 @@ def test_nested_refuses_periods_that_do_not_nest():
         memarch.build("nested", periods=[4, 6])
 
 
+@pytest.mark.parametrize("name", ["ttt_linear", "ttt_mlp"])
+def test_ttt_refuses_to_climb_its_loss(name):
+    with pytest.raises(UsageError, match="base_rate must be at least 0"):
+        memarch.build(name, base_rate=-1.0)
+
+
 def test_in_place_ttt_reads_a_chunk_and_then_climbs_its_alignment():
     layer, x = built("in_place_ttt", 7, chunk=6), stream(15)
     down, reads = layer.initial, []

@@ -3,6 +3,7 @@ from einops import einsum
 from torch import Tensor, nn
 
 from memarch import ops
+from memarch.errors import require_at_least
 from memarch.layers.base import Memory, require_count
 from memarch.layers.card import Card
 from memarch.layers.heads import projections
@@ -42,6 +43,7 @@ class TTTLinear(Memory):
     ) -> None:
         super().__init__(d_model, size)
         require_count(1, mini_batch=mini_batch)
+        require_at_least(0, base_rate=base_rate)
         self.base_rate = base_rate
         self.query, self.key, self.value, self.out = projections(d_model, heads, size)
         self.rate = nn.Linear(d_model, heads)
