@@ -218,7 +218,7 @@ def test_a_load_names_the_parts_that_are_read(name):
     layer, x, context, _ = filled(name, 20)
     x, extra = x[:2], context_for(layer, context.map(lambda t: t[:2]))
     found = layer.diagnostics(x, None, **extra)
-    [load] = (found.pop(key) for key in list(found) if key.endswith("_load"))
+    [load] = (found.pop(key) for key in list(found) if key.endswith(" load"))
     torch.testing.assert_close(load.sum(-1), torch.ones(2, 1))
     assert all(r.shape == (2, 1) and r.min() >= 0 and r.max() <= 1 for r in found.values())
     tables = {"moe": "w_out", "engram": "table", "pluglm": "text", "explicitlm": "text"}

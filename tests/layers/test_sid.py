@@ -76,7 +76,7 @@ def test_a_revision_replaces_its_own_slot_and_touches_no_other():
     assert (before.slots != after.slots).any(-1)[0].nonzero().tolist() == [[z]]
     torch.testing.assert_close(after.slots[0, z, :-1], layer.value(revised)[0, 0])
     found = layer.diagnostics(revised, before)
-    assert found["slot_load"][0, 0, z] == found["write_rate"] == 1
+    assert found["slot load"][0, 0, z] == found["write rate"] == 1
 
 
 def test_the_gradient_reaches_a_written_key_at_no_cost_in_bytes():

@@ -112,7 +112,7 @@ class SID(Memory):
 
     def diagnostics(self, x: Tensor, state: Bank | None) -> dict[str, Tensor]:
         z, log_kept, _ = self._writes(x, self._key(x))
-        return {"write_rate": -log_kept.expm1(), "slot_load": F.one_hot(z, self.addresses).to(x)}
+        return {"write rate": -log_kept.expm1(), "slot load": F.one_hot(z, self.addresses).to(x)}
 
     def quantised(self, k: Tensor) -> tuple[Tensor, Tensor]:
         """Addresses, by the distance (1 − w)‖r − c‖² + w(1 − cos(r, c)), and the k-means loss."""

@@ -99,8 +99,8 @@ class Engram(Memory):
     ) -> dict[str, Tensor]:
         rows = self._rows(self._ids(state, context))
         return {
-            "gate_rate": self._gate(x, self._embedded(rows)),
-            "slot_load": load(rows, x.new_ones(rows.shape), len(self.table)),
+            "gate rate": self._gate(x, self._embedded(rows)),
+            "slot load": load(rows, x.new_ones(rows.shape), len(self.table)),
         }
 
     def _ids(self, state: Recent | None, context: Context | None) -> Tensor:

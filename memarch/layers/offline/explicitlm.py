@@ -105,8 +105,8 @@ class ExplicitLM(Memory):
     ) -> dict[str, Tensor]:
         chosen, _ = self._selected(x, self.norm(x), provided(self, context, "embeddings"))
         return {
-            "fact_rate": self.is_fact[chosen[..., 0]].to(x.dtype),
-            "slot_load": load(chosen, x.new_ones(chosen.shape), len(self.text)),
+            "fact rate": self.is_fact[chosen[..., 0]].to(x.dtype),
+            "slot load": load(chosen, x.new_ones(chosen.shape), len(self.text)),
         }
 
     def _shortlist(self, x: Tensor) -> Tensor:

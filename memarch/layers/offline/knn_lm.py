@@ -88,7 +88,7 @@ class KNNLM(Memory):
     def diagnostics(
         self, x: Tensor, state: tuple[()] | None, context: Context | None = None
     ) -> dict[str, Tensor]:
-        return {"slot_load": load(*self._neighbours(x), len(self.values))}
+        return {"slot load": load(*self._neighbours(x), len(self.values))}
 
     def _neighbours(self, x: Tensor) -> tuple[Tensor, Tensor]:
         require_index(self, self.values)

@@ -57,7 +57,7 @@ class MoE(Memory):
     def diagnostics(self, x: Tensor, state: tuple[()] | None) -> dict[str, Tensor]:
         """An expert's load counts the tokens sent to it, whatever their weights."""
         logits, route = self.router(x).topk(self.top)
-        return {"expert_load": load(route, torch.ones_like(logits), len(self.w_in))}
+        return {"expert load": load(route, torch.ones_like(logits), len(self.w_in))}
 
     def auxiliary_loss(self, x: Tensor) -> Tensor:
         """balance · E Σ_e F_e P_e: F_e is the share of tokens that choose e, P_e its mean p_e."""

@@ -99,7 +99,7 @@ class PlugLM(Memory):
         self, x: Tensor, state: tuple[()] | None, context: Context | None = None
     ) -> dict[str, Tensor]:
         found, weights, _ = self._fetched(x, context)
-        return {"slot_load": load(found, weights.mean(-1), len(self.text))}
+        return {"slot load": load(found, weights.mean(-1), len(self.text))}
 
     def _encoded(self, text: Tensor, context: Context | None) -> tuple[Tensor, Tensor]:
         e = F.embedding(text, provided(self, context, "embeddings"))

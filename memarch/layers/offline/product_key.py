@@ -60,7 +60,7 @@ class ProductKey(Memory):
         return self(x)[0]
 
     def diagnostics(self, x: Tensor, state: tuple[()] | None) -> dict[str, Tensor]:
-        return {"slot_load": load(*self._slots(x), len(self.values))}
+        return {"slot load": load(*self._slots(x), len(self.values))}
 
     def _slots(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Slots and their weights, `[batch, time, heads · top]`."""
