@@ -79,3 +79,12 @@ def block_size(width: int, most: int = MAX_WIDTH) -> int:
 def program_index() -> tl.tensor:
     """The index along the only grid axis that may exceed 65,535, wide enough for any offset."""
     return tl.program_id(0).to(tl.int64)
+
+
+def needs_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
+def empty_like(x: Tensor | None) -> Any:
+    """Contiguous, whatever the strides of `x`. None for None."""
+    return None if x is None else x.new_empty(x.shape)

@@ -36,6 +36,10 @@ def check_same_dtype(op: str, **tensors: Tensor | None) -> None:
         raise TypeError(f"{op}: these inputs must share one floating-point dtype, but {found}")
 
 
+def holds_integers(x: Tensor) -> bool:
+    return not x.is_floating_point() and x.dtype != torch.bool
+
+
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of gates, states and log-sum-exps: bfloat16 would round a decay of 0.999 to 1."""
     return torch.promote_types(dtype, torch.float32)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memarch.ops.arguments import accumulator_dtype, check_same_dtype, check_shapes
+from memarch.ops.arguments import accumulator_dtype, check_same_dtype, check_shapes, holds_integers
 from memarch.ops.dispatch import Core
 from memarch.ops.parity import PROBE_TIME, Arguments, Draw
 
@@ -43,7 +43,7 @@ def swiglu_experts(
         raise ValueError(
             f"swiglu_experts: w_in needs {2 * sizes['hidden']} columns, got {sizes['both']}"
         )
-    if route.is_floating_point() or route.dtype == torch.bool:
+    if not holds_integers(route):
         raise TypeError(f"swiglu_experts: route must be integers, got {route.dtype}")
     if route.is_cpu:
         low, high = map(int, route.aminmax())

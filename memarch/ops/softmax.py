@@ -6,7 +6,7 @@ import torch
 from einops import einsum, rearrange
 from torch import Tensor
 
-from memarch.ops.arguments import accumulator_dtype, check_same_dtype, check_shapes
+from memarch.ops.arguments import accumulator_dtype, check_same_dtype, check_shapes, holds_integers
 from memarch.ops.dispatch import Core
 from memarch.ops.parity import PROBE_BATCH, PROBE_TIME, Arguments, Draw
 
@@ -53,8 +53,7 @@ def softmax_attention(
         "sinks must not be negative": sinks < 0,
         "blocks and block_size go together": (blocks is None) != (block_size is None),
         "block_size must be at least 1": block_size is not None and block_size < 1,
-        "blocks must be integers": blocks is not None
-        and (blocks.is_floating_point() or blocks.dtype == torch.bool),
+        "blocks must be integers": blocks is not None and not holds_integers(blocks),
     }
     for message, found in faults.items():
         if found:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import einsum, rearrange
 from torch import Tensor
 
-from memarch.ops.arguments import accumulator_dtype, check_same_dtype, check_shapes
+from memarch.ops.arguments import accumulator_dtype, check_same_dtype, check_shapes, holds_integers
 from memarch.ops.dispatch import Core
 from memarch.ops.parity import PROBE_BATCH, PROBE_TIME, Arguments, Draw
 
@@ -32,7 +32,7 @@ def topk_search(
     check_same_dtype("topk_search", q=q, k=k)
     if not isinstance(count, int) or count < 1:
         raise ValueError(f"topk_search: count must be an int of at least 1, got {count!r}")
-    if live is not None and (live.shape[-1] != 2 or not _holds_integers(live)):
+    if live is not None and (live.shape[-1] != 2 or not holds_integers(live)):
         raise ValueError("topk_search: live must hold an integer start and stop for each key")
     return SEARCH(backend, q=q, k=k, count=count, live=live)
 
@@ -49,15 +49,11 @@ def topk_gather(v: Tensor, indices: Tensor, weights: Tensor, *, backend: str = "
         weights=(weights, "batch time heads count"),
     )
     check_same_dtype("topk_gather", v=v)
-    if not _holds_integers(indices):
+    if not holds_integers(indices):
         raise TypeError(f"topk_gather: indices must be integers, got {indices.dtype}")
     return GATHER(
         backend, v=v, indices=indices.long(), weights=weights.to(accumulator_dtype(v.dtype))
     )
-
-
-def _holds_integers(x: Tensor) -> bool:
-    return not x.is_floating_point() and x.dtype != torch.bool
 
 
 def reference_search(

@@ -7,7 +7,14 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memarch_kernels.common import block_size, check_supported, dot_precision, is_amd, on_device_of
+from memarch_kernels.common import (
+    block_size,
+    check_supported,
+    dot_precision,
+    is_amd,
+    needs_gradient,
+    on_device_of,
+)
 from memarch_kernels.experts import products
 from memarch_kernels.experts.groups import Groups, count_programs, group_by_expert
 
@@ -17,7 +24,7 @@ def swiglu_experts(*, x: Tensor, route: Tensor, mix: Tensor, w_in: Tensor, w_out
     check_supported(x)
     if route.numel() > 2**30:
         raise NotImplementedError(f"the Triton experts take 2³⁰ routes, not {route.numel():,}")
-    training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, mix, w_in, w_out))
+    training = needs_gradient(x, mix, w_in, w_out)
     with on_device_of(x):
         return _Experts.apply(
             x.contiguous(), route.contiguous(), mix.contiguous(), w_in, w_out, training

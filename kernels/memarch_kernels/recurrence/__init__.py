@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memarch_kernels.common import check_supported, on_device_of
+from memarch_kernels.common import check_supported, needs_gradient, on_device_of
 from memarch_kernels.recurrence.launches import Call, Plan, Saved
 
 
@@ -67,5 +67,4 @@ def linear_recurrence(
     """The Triton backend of `memarch.ops.linear_recurrence`."""
     check_supported(k, d_k=k.shape[-1], d_v=v.shape[-1])
     call = Call(q, k, v, g, beta, erase, state)
-    for_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call)
-    return _Recurrence.apply(scale, for_backward, *call)
+    return _Recurrence.apply(scale, needs_gradient(*call), *call)

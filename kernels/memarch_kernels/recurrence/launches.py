@@ -9,6 +9,7 @@ from torch import Tensor
 from memarch_kernels.common import (
     INTERPRETED,
     block_size,
+    empty_like,
     has_warp_group_products,
     shared_memory_bytes,
 )
@@ -86,10 +87,6 @@ class Saved(NamedTuple):
     decay: Tensor
 
 
-def _empty_like(x: Tensor | None) -> Any:
-    return None if x is None else x.new_empty(x.shape)
-
-
 class Plan:
     """Runs the launches of one call."""
 
@@ -127,7 +124,7 @@ class Plan:
         operands, prepared = self._prepare()
         o, final = self._outputs()
         corrected = self.probe is not None
-        written = _empty_like(v) if corrected and for_backward else v
+        written = empty_like(v) if corrected and for_backward else v
         scan_forward[self._value_grid(self.scan_values)](
             *map(strided, (*operands, v)),
             prepared,
@@ -143,8 +140,8 @@ class Plan:
 
     def backward(self, saved: Saved, d_o: Tensor | None, d_final: Tensor | None) -> Call:
         call = self.call if d_o is not None else self.call._replace(q=None)
-        d = Call(*map(_empty_like, call))
-        d_u = d.v if call.beta is None else _empty_like(call.v)
+        d = Call(*map(empty_like, call))
+        d_u = d.v if call.beta is None else empty_like(call.v)
         prepared = Prepared(saved.scores, saved.inverse, saved.weights, saved.decay)
         states, d_states = (call.k.new_empty(self.slots, self.d_v, self.d_k) for _ in range(2))
         # Once R is known the states follow from plain writes, so they need not be kept.
@@ -195,7 +192,7 @@ class Plan:
         if not self.per_channel:
             prepare_scalar_decay[(self.slots,)](*arguments, **self._chunk_options())
             return (q, k, self.probe), prepared
-        decayed = _empty_like(q), _empty_like(k), _empty_like(self.probe)
+        decayed = empty_like(q), empty_like(k), empty_like(self.probe)
         prepare_channel_decay[(self.slots,)](
             *arguments, *map(strided, decayed), BLOCK_K=self.key_block, **self._chunk_options()
         )
@@ -204,7 +201,7 @@ class Plan:
     def _outputs(self) -> tuple[Tensor | None, Tensor]:
         q, v = self.call.q, self.call.v
         final = v.new_empty(self.batch, self.heads, self.d_k, self.d_v, dtype=torch.float32)
-        return None if q is None else _empty_like(v), final
+        return None if q is None else empty_like(v), final
 
     def _value_grid(self, values: int) -> tuple[int]:
         return (self.batch * self.heads * -(-self.d_v // values),)

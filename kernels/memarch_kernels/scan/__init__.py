@@ -16,7 +16,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memarch_kernels.common import block_size, check_supported, on_device_of
+from memarch_kernels.common import (
+    block_size,
+    check_supported,
+    empty_like,
+    needs_gradient,
+    on_device_of,
+)
 from memarch_kernels.scan.tiles import Inputs, Outputs, Shape
 from memarch_kernels.scan.walks import walk, walk_back
 
@@ -53,10 +59,6 @@ class _Plan:
             )
 
 
-def _like(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.new_empty(x.shape)
-
-
 def _contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.resolve_neg().contiguous()
 
@@ -66,8 +68,8 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, carry: bool, for_backward: bool, *inputs: Any) -> tuple[Any, ...]:
         x = Inputs(*inputs)
         plan = _Plan(x, carry)
-        final = (_like(x.mean), _like(x.variance)) if carry else (None, None)
-        y = Outputs(None if x.q is None else _like(x.v), *final)
+        final = (empty_like(x.mean), empty_like(x.variance)) if carry else (None, None)
+        y = Outputs(None if x.q is None else empty_like(x.v), *final)
         checkpoints = plan.states(triton.cdiv(plan.time, INTERVAL)) if for_backward else None
         plan.launch(walk, y, checkpoints)
         ctx.carry = carry
@@ -81,7 +83,7 @@ class _Scan(torch.autograd.Function):
         *inputs, checkpoints = ctx.saved_tensors
         x, dy = Inputs(*inputs), Outputs._make(map(_contiguous, cotangents))
         plan = _Plan(x, ctx.carry)
-        d = Inputs._make(map(_like, x._replace(q=None, k=None, g=x.mean, noise=x.variance)))
+        d = Inputs._make(map(empty_like, x._replace(q=None, k=None, g=x.mean, noise=x.variance)))
         d = d._replace(q=None if dy.o is None else plan.shares(), k=plan.shares())
         plan.launch(walk_back, d, dy, checkpoints, plan.states(INTERVAL))
         dq, dk = (None if s is None else s.sum(3).to(x.k.dtype) for s in (d.q, d.k))
@@ -93,5 +95,4 @@ def elementwise_scan(*, carry: bool, **tensors: Any) -> tuple[Any, Any, Any]:
     """The Triton backend of `memarch.ops.elementwise_scan`. `tensors` are the `Inputs`."""
     x = Inputs(**tensors)
     check_supported(x.k, d_k=x.k.shape[-1])
-    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in x)
-    return _Scan.apply(carry, wanted, *map(_contiguous, x))
+    return _Scan.apply(carry, needs_gradient(*x), *map(_contiguous, x))

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memarch_kernels.common import check_supported, on_device_of
+from memarch_kernels.common import check_supported, needs_gradient, on_device_of
 from memarch_kernels.ttt.launches import Plan
 from memarch_kernels.ttt.tiles import Inputs, Saved
 
@@ -58,5 +58,4 @@ def ttt_linear(
     inputs = Inputs(**tensors)
     check_supported(inputs.k, d_k=inputs.k.shape[-1], d_v=inputs.target.shape[-1])
     everything = (*inputs, weights, pending)
-    wanted = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in everything)
-    return _TTTLinear.apply(phase, wanted, *everything)
+    return _TTTLinear.apply(phase, needs_gradient(*everything), *everything)

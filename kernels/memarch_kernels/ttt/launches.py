@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from memarch_kernels.common import block_size, dot_precision, is_amd
+from memarch_kernels.common import block_size, dot_precision, empty_like, is_amd
 from memarch_kernels.ttt.backward import loss_back, read_back, train_back
 from memarch_kernels.ttt.forward import read, train
 from memarch_kernels.ttt.keys import keys_back
@@ -56,7 +56,7 @@ class Plan:
         final = weights.new_empty(weights.shape), weights.new_empty(weights.shape)
         states = _state_views(weights, pending), _state_views(*final)
         self._launch(train, 1, self.views, _views(saved), *states, slots)
-        o = self._like(self.inputs.target) if reads else None
+        o = empty_like(self.inputs.target) if reads else None
         if reads:
             self._launch(read, self.chunks, self.views, _views(saved), _view(o))
         return (o, *final), saved
@@ -72,10 +72,10 @@ class Plan:
         padded = triton.cdiv(self.phase + self.time, mini_batch) * mini_batch
         d_tau = given.tau.new_zeros(self.batch * reads, self.heads, padded)
         d = Inputs(
-            q=self._like(given.q) if reads else None,
-            k=self._like(given.k),
-            target=self._like(given.target),
-            eta=self._like(given.eta),
+            q=empty_like(given.q) if reads else None,
+            k=empty_like(given.k),
+            target=empty_like(given.target),
+            eta=empty_like(given.eta),
             tau=d_tau[..., self.phase :].mT if reads else None,
             gain=shares[0],
             shift=shares[1],
@@ -110,7 +110,3 @@ class Plan:
 
     def _buffer(self, *shape: int) -> Tensor:
         return self.inputs.tau.new_empty(shape)
-
-    @staticmethod
-    def _like(x: Tensor) -> Tensor:
-        return x.new_empty(x.shape)
