@@ -84,7 +84,8 @@ def is_log_spaced(values: list[Any]) -> bool:
 def charts(panel: Panel) -> list[Chart]:
     """One for each axis that varies, then recall against B where that adds to it.
 
-    None if nothing was scored."""
+    Empty if nothing was scored.
+    """
     if not panel.shared_cells:
         return []
     cell, budget = held_cell(panel), held_budget(panel)

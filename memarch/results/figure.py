@@ -68,14 +68,15 @@ def house_style() -> Iterator[None]:
 
 def render(boards: Boards, picked: Sequence[str] = ()) -> dict[str, bytes]:
     """The contents of the figure's files, by suffix. The `picked` layers always get a colour."""
-    files = {}
     with house_style():
         figure = draw(boards, picked)
-        for suffix, metadata in (("png", None), ("pdf", {"CreationDate": None})):
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=suffix, dpi=170, metadata=metadata)
-            files[suffix] = buffer.getvalue()
-    return files
+        return {suffix: encoded(figure, suffix) for suffix in ("png", "pdf")}
+
+
+def encoded(figure: Figure, suffix: str = "png") -> bytes:
+    buffer, undated = io.BytesIO(), {"CreationDate": None} if suffix == "pdf" else None
+    figure.savefig(buffer, format=suffix, dpi=170, metadata=undated)
+    return buffer.getvalue()
 
 
 def draw(boards: Boards, picked: Sequence[str] = ()) -> Figure:

@@ -105,7 +105,7 @@ class Panel:
         return [axis for axis, values in self.axes.items() if len(values) > 1 and axis not in flat]
 
     def is_numeric(self, axis: str) -> bool:
-        return all(map(is_number, self.axes[axis]))
+        return all(map(_is_number, self.axes[axis]))
 
     def moved(self, cell: Cell, axis: str, value: Any) -> Cell:
         return tuple(value if a == axis else v for a, v in zip(self.axes, cell, strict=True))
@@ -130,7 +130,7 @@ class Panel:
         return [values.index(v) for values, v in zip(self.axes.values(), cell, strict=True)]
 
 
-def is_number(value: Any) -> bool:
+def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
@@ -180,7 +180,7 @@ def _panel(key: PanelKey, title: str, groups: list[list[Row]], jobs: dict[str, R
     axes = {}
     for axis in dict.fromkeys(axis for record in records for axis in record.axes):
         values: list[Any] = list(dict.fromkeys(row.get(axis) for row in rows))
-        axes[axis] = sorted(values) if all(map(is_number, values)) else values
+        axes[axis] = sorted(values) if all(map(_is_number, values)) else values
     # A search that every series had tells none of them apart, so the title takes it.
     common = set.intersection(*(set(group[0]["variant"].split(" ")) for group in groups))
     search = sorted(setting for setting in common if setting.startswith("search."))
@@ -210,7 +210,7 @@ def _series(in_title: list[str], key: PanelKey, axes: list[str], rows: list[Row]
 
 
 def _has_own_interval(scored: list[Row]) -> bool:
-    return len(scored) == 1 and all(is_number(scored[0].get(end)) for end in INTERVAL)
+    return len(scored) == 1 and all(_is_number(scored[0].get(end)) for end in INTERVAL)
 
 
 def _recall(scored: list[Row]) -> Estimate:
@@ -230,7 +230,7 @@ def _point(rows: list[Row], axes: list[str], held: str) -> Point:
     columns = defaultdict(list)
     for row in scored:
         for name, value in row.items():
-            if type(value) in (int, float) and name not in NOT_MEASURES and name not in axes:
+            if _is_number(value) and name not in NOT_MEASURES and name not in axes:
                 columns[name].append(value)
     return Point(
         rows=rows,

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -58,6 +59,15 @@ class Record:
     @property
     def reason(self) -> str:
         return next(row["reason"] for row in self.rows if row["status"] == self.status)
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A nested config's values, under dotted keys."""
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def record_path(directory: Path, layer: str, config_id: str) -> Path:

@@ -1,13 +1,14 @@
 """Holding a cost fixed as well as bytes, by selecting from the budgets that were swept."""
 
-import io
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import cycle
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-from memarch.results.figure import COLOURS, MARKERS, house_style
+from memarch.results.figure import COLOURS, MARKERS, encoded, house_style
 from memarch.results.leaderboard import Standing
 from memarch.results.panels import Panel, grouped
 
@@ -69,27 +70,29 @@ def draw(panels: Mapping[Panel, list[Costed]], limits: Mapping[str, float]) -> b
         bands = figure.subfigures(len(panels), squeeze=False)[:, 0]
         for band, (panel, costed) in zip(bands, panels.items(), strict=True):
             band.suptitle(panel.title, x=0.01, ha="left", fontweight="bold")
-            chosen = select(costed, limits)
             plots = band.subplots(1, len(limits), sharey=True, squeeze=False)[0]
             for axes, (name, limit) in zip(plots, limits.items(), strict=True):
-                axes.set(xscale="log", xlabel=name, ylim=(0, 1.03))
-                axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-                axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-                axes.xaxis.set_minor_formatter(NullFormatter())
-                axes.axvline(limit, color="black", linestyle="--", linewidth=0.8, label="limit")
-                lines = grouped(costed, lambda c: c.standing.series.label)
-                for index, (label, options) in enumerate(lines.items()):
-                    colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
-                    points = [(o.costs[name], o.standing.recall, o) for o in options]
-                    xs, ys = [x for x, _, _ in points], [r.mean for _, r, _ in points if r]
-                    axes.plot(xs, ys, c=colour, marker=marker, mfc="white", ms=5, label=label)
-                    for x, recall, option in points:
-                        if recall and recall.low is not None:
-                            axes.vlines(x, recall.low, recall.high, color=colour, linewidth=0.8)
-                        if recall and option is chosen[label]:
-                            axes.plot(x, recall.mean, c=colour, marker=marker, ms=5)
+                _draw_cost(axes, name, limit, costed, select(costed, limits))
             plots[0].set_ylabel("mean recall")
             plots[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), title="filled: selected")
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="png", dpi=170)
-    return buffer.getvalue()
+        return encoded(figure)
+
+
+def _draw_cost(
+    axes: Axes, name: str, limit: float, costed: list[Costed], chosen: Mapping[str, Costed | None]
+) -> None:
+    axes.set(xscale="log", xlabel=name, ylim=(0, 1.03))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.axvline(limit, color="black", linestyle="--", linewidth=0.8, label="limit")
+    lines = grouped(costed, lambda c: c.standing.series.label)
+    for (label, options), colour, marker in zip(lines.items(), cycle(COLOURS), cycle(MARKERS)):
+        points = [(o.costs[name], o.standing.recall, o) for o in options if o.standing.recall]
+        xs, ys = [x for x, _, _ in points], [recall.mean for _, recall, _ in points]
+        axes.plot(xs, ys, c=colour, marker=marker, mfc="white", ms=5, label=label)
+        for x, recall, option in points:
+            if recall.low is not None and recall.high is not None:
+                axes.vlines(x, recall.low, recall.high, color=colour, linewidth=0.8)
+            if option is chosen[label]:
+                axes.plot(x, recall.mean, c=colour, marker=marker, ms=5)

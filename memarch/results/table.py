@@ -66,7 +66,7 @@ INTEGER_COLUMNS = [
 
 def load_results(directory: str | os.PathLike[str]) -> pd.DataFrame:
     """A row for each job and cell under `directory`. A row that is not `ok` has no accuracy."""
-    return results_table(read_records(Path(directory))).drop(columns="episodes")
+    return results_table(read_records(Path(directory)))
 
 
 def result_rows(records: Sequence[Record]) -> list[dict[str, Any]]:
@@ -89,10 +89,9 @@ def result_rows(records: Sequence[Record]) -> list[dict[str, Any]]:
 
 
 def results_table(records: Sequence[Record]) -> pd.DataFrame:
-    """The table, with each row's per-episode accuracies."""
     table = pd.DataFrame(result_rows(records))
     others = [name for name in table if name not in (*LEADING_COLUMNS, "episodes")]
-    table = table.reindex(columns=[*LEADING_COLUMNS, *others, "episodes"])
+    table = table.reindex(columns=[*LEADING_COLUMNS, *others])
     table = table.astype(dict.fromkeys(INTEGER_COLUMNS, "Int64") | {"accuracy": float})
     for name in TEXT_COLUMNS:
         table[name] = table[name].astype(object).fillna("").astype(str)
@@ -102,7 +101,7 @@ def results_table(records: Sequence[Record]) -> pd.DataFrame:
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    text = table.drop(columns="episodes", errors="ignore")
+    text = table.copy()
     for name in text.select_dtypes(exclude=["number", "bool"]):
         text[name] = text[name].map(_inert)
     write_atomically(path, text.to_csv(index=False, lineterminator="\n"))

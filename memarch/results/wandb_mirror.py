@@ -10,10 +10,11 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,8 +25,9 @@ from memarch.files import write_atomically
 from memarch.results.charts import BYTES, LABELS, Chart, charts, is_continuous
 from memarch.results.leaderboard import Boards
 from memarch.results.panels import LOST, Panel
-from memarch.results.records import Record
+from memarch.results.records import Record, flatten
 from memarch.results.table import results_table
+from memarch.results.wandb_workspace import build_workspace
 from memarch.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -89,11 +91,24 @@ def log_sweep(records: Sequence[Record], boards: Boards, out: Path, **settings: 
         summary = partial(_send_summary, destination, identity, records, boards)
         new.append(destination.once(identity, summary))
         if destination.mode == "online":
-            from memarch.results.wandb_workspace import save_workspace
-
             save_workspace(destination)
     place = destination.folder if destination.mode == "offline" else destination.project
     print(f"wandb: {len(new)} runs in {place}, {sum(new)} of them added now")
+
+
+def save_workspace(destination: Destination) -> None:
+    if find_spec("wandb_workspaces") is None:
+        print("wandb: for a saved workspace, install memarch[workspace]")
+        return
+
+    def save() -> None:
+        import wandb
+
+        entity = destination.entity or wandb.Api().default_entity
+        workspace = build_workspace(entity, destination.project, destination.group_name)
+        print(f"wandb: workspace at {workspace.save().url}")
+
+    destination.once(f"workspace {destination.group_name}", save)
 
 
 @contextmanager
@@ -151,7 +166,8 @@ def _run(destination: Destination, failed: bool = False, **identity: Any) -> Ite
 def _send_job(destination: Destination, record: Record) -> None:
     columns = record.columns
     settings = {key: value for key, value in record.config.items() if key != "wandb"}
-    config = dict(_flat(settings | {"versions": record.versions, "hardware": record.hardware}))
+    flat = flatten(settings | {"versions": record.versions, "hardware": record.hardware})
+    config = {key: json.dumps(value) if isinstance(value, list) else value for key, value in flat}
     # `layer` and `task` would clash with the prefixes of `layer.name` and `task.name`.
     config |= {key: value for key, value in columns.items() if key not in settings}
     name = f"{columns['layer']} {format_bytes(columns['budget_bytes'])} seed={columns['seed']}"
@@ -192,7 +208,7 @@ def _send_summary(
 ) -> None:
     import wandb
 
-    table = results_table(records).drop(columns="episodes")
+    table = results_table(records)
     for name in {axis for record in records for axis in record.axes}:
         if table[name].dtype == object:  # wandb refuses a column of both numbers and words
             table[name] = table[name].map(str, na_action="ignore")
@@ -232,14 +248,6 @@ def _plot(panel: Panel, chart: Chart) -> Any:
         axis, rows = "log2 bytes", [[math.log2(x), *rest] for x, *rest in rows]
     table = wandb.Table(columns=[axis, *columns], data=rows)
     return wandb.plot.line(table, axis, "recall", stroke="layer", title=title)
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, json.dumps(value) if isinstance(value, list) else value
 
 
 def _run_id(record: Record) -> str:

@@ -1,24 +1,6 @@
-"""A saved wandb workspace for one sweep. It needs the `workspace` extra and the live service."""
+"""The layout of one sweep's wandb workspace. It needs the `workspace` extra."""
 
-from importlib.util import find_spec
 from typing import Any
-
-from memarch.results.wandb_mirror import Destination
-
-
-def save_workspace(destination: Destination) -> None:
-    if find_spec("wandb_workspaces") is None:
-        print("wandb: for a saved workspace, install memarch[workspace]")
-        return
-
-    def save() -> None:
-        import wandb
-
-        entity = destination.entity or wandb.Api().default_entity
-        workspace = build_workspace(entity, destination.project, destination.group_name)
-        print(f"wandb: workspace at {workspace.save().url}")
-
-    destination.once(f"workspace {destination.group_name}", save)
 
 
 def build_workspace(entity: str, project: str, group: str) -> Any:

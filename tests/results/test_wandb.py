@@ -9,7 +9,7 @@ import pytest
 
 from memarch.cli import main
 from memarch.results.publish import publish_directory
-from memarch.results.wandb_mirror import Destination, log_job
+from memarch.results.wandb_mirror import Destination, log_job, save_workspace
 from tests.results.making import condition, flat, order_records, stored
 
 OFFLINE = {"mode": "offline", "project": "trial", "entity": None, "group": None}
@@ -145,8 +145,6 @@ def test_disabled_never_imports_wandb(tmp_path, monkeypatch, caplog):
 
 def test_the_workspace_is_saved_once_and_shows_the_sweep(tmp_path, monkeypatch):
     workspaces = pytest.importorskip("wandb_workspaces.workspaces")
-    from memarch.results.wandb_workspace import save_workspace
-
     saved = []
 
     def save(workspace):
