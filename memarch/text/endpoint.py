@@ -62,7 +62,7 @@ class _Silent(_TryAgain):
 class EndpointModel(LanguageModel):
     def __init__(self, settings: ModelSettings, cache: Path | None) -> None:
         super().__init__(settings, cache)
-        self.settings, self.url = settings, self.identity["endpoint"]
+        self.url = self.identity["endpoint"]
         self._secret = _read_key(settings.api_key_env)
         self._limit_name = "max_tokens"
         self._warned = threading.Lock()
@@ -73,7 +73,7 @@ class EndpointModel(LanguageModel):
 
             from memarch.text.local import load
 
-            self._tokenizer = load(AutoTokenizer, settings.tokenizer)
+            self._tokenizer = load(AutoTokenizer.from_pretrained, settings.tokenizer)
 
     def count_tokens(self, text: str) -> int:
         if self._tokenizer is None:

@@ -1,6 +1,6 @@
 """A Hugging Face model that runs in this process."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -27,17 +27,17 @@ NO_LIMIT = 10**9
 """A tokenizer without a limit states a huge one."""
 
 
-def load(kind: Any, name: str, **options: Any) -> Any:
+def load(opener: Callable[..., Any], name: str, role: str = "model", **options: Any) -> Any:
     """A config, tokenizer or model, from the hub or a folder. A model's own code is never run."""
     folder = Path(name).expanduser()
     if not folder.is_dir() and (folder.is_absolute() or name.startswith(".")):
-        raise UsageError(f"cannot load the model {name}: there is no such folder")
+        raise UsageError(f"cannot load the {role} {name}: there is no such folder")
     transformers.logging.disable_progress_bar()
     try:
         source = str(folder) if folder.is_dir() else name
-        return kind.from_pretrained(source, trust_remote_code=False, **options)
+        return opener(source, trust_remote_code=False, **options)
     except Exception as error:  # each file format and hub failure has its own type
-        raise UsageError(f"cannot load the model {name}: {first_line(error)}") from error
+        raise UsageError(f"cannot load the {role} {name}: {first_line(error)}") from error
 
 
 def chat_text(tokenizer: Any, messages: Messages) -> str:
@@ -55,9 +55,8 @@ class LocalModel(LanguageModel):
 
     def __init__(self, settings: ModelSettings, cache: Path | None) -> None:
         super().__init__(settings, cache)
-        self.settings = settings
-        self.config = load(transformers.AutoConfig, self.name)
-        self.tokenizer = load(transformers.AutoTokenizer, self.name)
+        self.config = load(transformers.AutoConfig.from_pretrained, self.name)
+        self.tokenizer = load(transformers.AutoTokenizer.from_pretrained, self.name)
         self.identity["revision"] = self.config._commit_hash
         self.chat = settings.chat and bool(self.tokenizer.chat_template)
         self.context = self._context()
@@ -205,7 +204,9 @@ class LocalModel(LanguageModel):
         seq2seq = self.config.is_encoder_decoder
         kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
         dtype = getattr(torch, self.settings.dtype)
-        network, found = load(kind, self.name, dtype=dtype, output_loading_info=True)
+        network, found = load(
+            kind.from_pretrained, self.name, dtype=dtype, output_loading_info=True
+        )
         if missing := sorted(found["missing_keys"]):
             raise UsageError(f"{self.name} lacks weights of a language model, such as {missing[0]}")
         # A model's own defaults (beams, penalties, top-k) would change what a temperature means.

@@ -13,8 +13,9 @@ from urllib.parse import urlsplit
 
 from memarch.errors import UsageError, require_at_least, require_between, unknown
 from memarch.files import write_atomically
+from memarch.text.digests import digest
 
-__all__ = ["ModelSettings", "PromptTooLong", "Reply", "Request", "TransportError", "open_model"]
+__all__ = ["ModelSettings", "Request", "open_model"]
 
 Messages = Sequence[Mapping[str, str]]
 """Chat messages, each with a role and a content."""
@@ -107,7 +108,7 @@ class LanguageModel(ABC):
     """Tokens of prompt and reply; None if there is no limit, or only the server knows it."""
 
     def __init__(self, settings: ModelSettings, cache: Path | None) -> None:
-        self.name, self.context = settings.name, settings.context
+        self.settings, self.name, self.context = settings, settings.name, settings.context
         self.identity, self.cache = settings.identity(), cache
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
@@ -147,8 +148,7 @@ class LanguageModel(ABC):
     def _key(self, request: Request) -> str:
         messages = [dict(message) for message in request.messages]
         asked = [self.identity, messages, request.max_tokens, float(request.temperature)]
-        content = json.dumps([*asked, request.seed], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:32]
+        return digest(*asked, request.seed, length=32)
 
     def _recall(self, key: str) -> Reply | None:
         if self.cache is None:

@@ -1,11 +1,7 @@
 """Writing the results of a text command as ordinary records, which `memarch report` reads."""
 
-import ast
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +11,8 @@ from memarch.protocol import PROTOCOL_VERSION
 from memarch.results import provenance
 from memarch.results.extras import Extra
 from memarch.results.records import Record, read_record, record_path, timestamp, write_record
-from memarch.results.table import DEFAULT
+from memarch.results.statistics import Estimate
+from memarch.text.digests import digest, fingerprint
 
 LIBRARIES = ("torch", "transformers", "kvpress", "openai", "numpy", "hydra-core")
 ROW_DEFAULTS = {
@@ -37,6 +34,11 @@ def scored_row(scores: Sequence[float], **columns: Any) -> dict[str, Any]:
     return {"accuracy": accuracy, "queries": len(episodes), "episodes": episodes, **columns}
 
 
+def estimate_columns(name: str, estimate: Estimate) -> dict[str, float | None]:
+    values = zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True)
+    return {key: None if value is None else round(value, 6) for key, value in values}
+
+
 def save_results(
     out: Path,
     *,
@@ -44,14 +46,14 @@ def save_results(
     layer: str,
     rows: Sequence[Mapping[str, Any]],
     config: Mapping[str, Any],
-    axes: Sequence[str] = (),
-    protocol: str = DEFAULT,
+    axes: Sequence[str],
+    protocol: str,
+    seed: int,
+    extras: Sequence[Extra],
+    device: str,
     variant: str | None = None,
-    seed: int = 0,
     columns: Mapping[str, Any] | None = None,
-    extras: Sequence[Extra] = (),
     seconds: float = 0.0,
-    device: str = "cpu",
     grid: Mapping[str, Any] | None = None,
     code_id: str | None = None,
 ) -> Record:
@@ -105,18 +107,8 @@ def save_results(
     return record
 
 
-def publish(out: Path, wandb: dict[str, Any] | None = None) -> None:
+def publish(out: Path, wandb: dict[str, Any]) -> None:
     """Write results.csv, the figure and report.html, and print the summary."""
     from memarch.results.publish import publish_directory
 
-    publish_directory(out, wandb if wandb and wandb["mode"] != "disabled" else None)
-
-
-@cache
-def fingerprint(*sources: Path) -> str:
-    """Of Python files. Comments and layout do not count."""
-    return digest([ast.unparse(ast.parse(path.read_bytes())) for path in sources])
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+    publish_directory(out, wandb)

@@ -8,7 +8,8 @@ import pytest
 
 from memarch.errors import UsageError
 from memarch.text.models import Reply
-from memarch.text.problems import TASKS, Difficulty, generate_problems, grade
+from memarch.text.problems import Difficulty, generate_problems, grade
+from memarch.text.problems.generation import TASKS
 
 
 def words(text):

@@ -41,6 +41,14 @@ def test_capped_reasoning_goes_before_the_context_without_the_answers(server):
     assert (answer.prompt_tokens, answer.completion_tokens) == (5 * 50, 5 * 3)
 
 
+def test_seeds_and_cache_keys_stay_so_that_paid_replies_are_found_again(server, tmp_path):
+    server.model.identity, server.model.cache = {"name": "m"}, tmp_path
+    server.script = [completion("ANSWER", reasoning_content="abc")]
+    trace_as_state(server.model, "CONTEXT", "QUESTION", traces=1)
+    assert server.seen[0]["seed"] == 414036160
+    assert (tmp_path / "914ff13894dd265a899fdb6fc44e2370.json").exists()
+
+
 def test_a_model_without_reasoning_writes_notes_and_a_system_message_stays_first(server):
     server.script = [completion("ANSWER"), completion("my notes")]
     turns = [("system", "RULES"), ("user", "HELLO"), ("assistant", "HI")]

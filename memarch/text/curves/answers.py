@@ -18,8 +18,8 @@ from memarch.text.curves.caches import Reader, cache_bytes, cache_dtype
 from memarch.text.curves.eviction import Eviction, evicting, least_kept, make_press, why_unsupported
 from memarch.text.curves.prompts import Prompt, choose
 from memarch.text.curves.settings import FULL, Policy
+from memarch.text.digests import digest, fingerprint
 from memarch.text.local import LocalModel
-from memarch.text.recording import digest, fingerprint
 from memarch.units import format_bytes
 
 HERE = Path(__file__).parent
@@ -86,7 +86,7 @@ class Answerer:
         if len(found) == len(policies):
             return found
         evictions = {key: plan for key, plan in plans.items() if isinstance(plan, Eviction)}
-        with evicting(reader.network, evictions, seed=int(digest(prompt.context)[:8], 16)):
+        with evicting(reader.network, evictions, seed=int(digest(prompt.context, length=8), 16)):
             full = reader.read(prompt.context)
         found |= {
             k: Answers("failed", first_line(e.error)) for k, e in evictions.items() if e.error

@@ -6,14 +6,13 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from memarch.errors import UsageError, first_line
+from memarch.errors import UsageError
 from memarch.text.genmem.batching import remembered
 from memarch.text.genmem.codebook import Matrix
 from memarch.text.local import load
@@ -25,7 +24,7 @@ Reranker = Callable[[Sequence[tuple[str, str]]], list[float]]
 
 
 def open_embedder(name: str, device: str) -> Embedder:
-    model = _load(_library().SentenceTransformer, "encoder", name, device)
+    model = load(_library().SentenceTransformer, name, "encoder", device=device)
 
     def embed(texts: list[str]) -> Matrix:
         _refuse_long(model, model.tokenizer(texts, verbose=False), texts, "encoder")
@@ -37,11 +36,11 @@ def open_embedder(name: str, device: str) -> Embedder:
 
 def open_reranker(name: str, device: str) -> Reranker:
     # Any other model would be given a random head, and rank by chance.
-    config = load(transformers.AutoConfig, name)
+    config = load(transformers.AutoConfig.from_pretrained, name, "reranker")
     kinds = config.architectures or []
     if config.num_labels != 1 or not any(k.endswith("ForSequenceClassification") for k in kinds):
         raise UsageError(f"reranker={name} is not a cross-encoder that gives a pair one score")
-    model = _load(_library().CrossEncoder, "reranker", name, device)
+    model = load(_library().CrossEncoder, name, "reranker", device=device)
 
     def score(pairs: list[tuple[str, str]]) -> list[float]:
         queries, entries = map(list, zip(*pairs, strict=True))
@@ -75,17 +74,6 @@ def _library() -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=FutureWarning, module="peft")
         return importlib.import_module("sentence_transformers")
-
-
-def _load(kind: Any, setting: str, name: str, device: str) -> Any:
-    folder = Path(name).expanduser()
-    if not folder.is_dir() and (folder.is_absolute() or name.startswith(".")):
-        raise UsageError(f"cannot load {setting}={name}: there is no such folder")
-    try:
-        source = str(folder) if folder.is_dir() else name
-        return kind(source, device=device, trust_remote_code=False)
-    except Exception as error:  # each file format and hub failure has its own type
-        raise UsageError(f"cannot load {setting}={name}: {first_line(error)}") from error
 
 
 def _refuse_long(model: Any, encoded: Any, texts: list[str], setting: str) -> None:

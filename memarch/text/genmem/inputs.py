@@ -38,7 +38,7 @@ class Inputs:
 
 
 def open_inputs(settings: Settings) -> Inputs:
-    stream, source = open_stream(settings)
+    stream, source = _open_stream(settings)
     loop, replies = settings.loop, settings.out / "replies"
     if (count := len(stream.experiences)) < max(settings.codebook.levels):
         raise UsageError(
@@ -76,7 +76,7 @@ def open_inputs(settings: Settings) -> Inputs:
     return Inputs(stream, device, embed, rerank, executor, writers, identities)
 
 
-def open_stream(settings: Settings) -> tuple[Stream, str | None]:
+def _open_stream(settings: Settings) -> tuple[Stream, str | None]:
     """With a digest of the user's file, which is the same for every seed."""
     source, file = settings.stream, None
     if source.plugin:

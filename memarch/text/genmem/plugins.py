@@ -6,18 +6,13 @@ import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from memarch.errors import UsageError, first_line
 
 
-class Plugin(NamedTuple):
-    function: Callable[..., Any]
-    source: str
-    """A digest of its file, so that an edit is not answered with saved results."""
-
-
-def load_function(setting: str, name: str) -> Plugin:
+def load_function(setting: str, name: str) -> tuple[Callable[..., Any], str]:
+    """With a digest of its file, so that an edit is not answered with saved results."""
     where, _, function = name.rpartition(":")
     if not (where and function.isidentifier()):
         raise UsageError(f"{setting} must be FILE.py:FUNCTION or MODULE:FUNCTION, got {name!r}")
@@ -33,4 +28,4 @@ def load_function(setting: str, name: str) -> Plugin:
     if not callable(names.get(function)):
         raise UsageError(f"{setting}: {where} has no function {function!r}")
     source = Path(names["__file__"]).read_bytes() if names.get("__file__") else b""
-    return Plugin(names[function], hashlib.sha256(function.encode() + source).hexdigest()[:12])
+    return names[function], hashlib.sha256(function.encode() + source).hexdigest()[:12]

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from memarch.results.records import Record
-from memarch.results.statistics import Estimate, over_seeds
+from memarch.results.records import Record, flatten
+from memarch.results.statistics import over_seeds
 from memarch.results.table import DEFAULT
 from memarch.text.genmem.inputs import Inputs
 from memarch.text.genmem.loop import Event
@@ -15,7 +15,7 @@ from memarch.text.genmem.settings import Settings
 from memarch.text.genmem.stages import Stage
 from memarch.text.genmem.tables import OUTCOMES, Summary, select
 from memarch.text.models import ModelSettings
-from memarch.text.recording import save_results, scored_row
+from memarch.text.recording import estimate_columns, save_results, scored_row
 
 HOUSEKEEPING = ("out", "seed", "methods", "threads", "device", "wandb")
 TRANSPORT = ("api_key_env", "concurrency", "retries", "timeout", "device", "batch")
@@ -25,8 +25,12 @@ def record_results(
     settings: Settings, inputs: Inputs, stages: Mapping[str, Stage]
 ) -> Iterator[Record]:
     # The methods of one run share every setting, so runs that differ in any get their own panels.
-    variant = " ".join(changed_settings(settings, inputs.identities)) or DEFAULT
-    config = dict(_flat(asdict(settings))) | {"stages": [stage.id for stage in stages.values()]}
+    variant = " ".join(_changed_settings(settings, inputs.identities)) or DEFAULT
+    config = {
+        name: str(value) if isinstance(value, Path) else value
+        for name, value in flatten(asdict(settings))
+        if not name.startswith(("out", "wandb."))
+    } | {"stages": [stage.id for stage in stages.values()]}
     summary = Summary(settings, stages, variant)
     for method in settings.methods:
         events = select(stages["loop"].result, method=method)
@@ -36,11 +40,7 @@ def record_results(
             task="genmem",
             layer=method,
             rows=[_row(events, block, inputs.stream.chance) for block in blocks],
-            config={
-                name: value
-                for name, value in config.items()
-                if not name.startswith(("out", "wandb."))
-            },
+            config=config,
             axes=["block"],
             protocol=variant,
             seed=settings.seed,
@@ -50,14 +50,14 @@ def record_results(
         )
 
 
-def changed_settings(settings: Settings, identities: Mapping[str, Any]) -> list[str]:
+def _changed_settings(settings: Settings, identities: Mapping[str, Any]) -> list[str]:
     """Those that can change a score and are not at their defaults, and digests of users' files."""
-    defaults = dict(_flat(asdict(Settings())))
+    defaults = dict(flatten(asdict(Settings())))
     for role in ("retriever", "evolver"):
-        defaults |= dict(_flat({role: asdict(ModelSettings(name=""))}))
+        defaults |= dict(flatten({role: asdict(ModelSettings(name=""))}))
     changed = [
         f"{name}={'null' if value is None else value}".replace(" ", "")
-        for name, value in _flat(asdict(settings))
+        for name, value in flatten(asdict(settings))
         if name.partition(".")[0] not in HOUSEKEEPING
         and value != defaults[name]
         and not (
@@ -71,33 +71,22 @@ def changed_settings(settings: Settings, identities: Mapping[str, Any]) -> list[
     return changed
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, str(value) if isinstance(value, Path) else value
-
-
 def _row(events: Sequence[Event], block: int, chance: float | None) -> dict[str, Any]:
     probes, tasks = (select(events, block=block, phase=phase) for phase in ("probe", "stream"))
     columns: dict[str, Any] = {"block": block, "chance": chance}
     columns["bank_entries"] = probes[0]["entries"]
-    columns |= _estimate("accuracy", share([probe["correct"] for probe in probes]))
+    columns |= estimate_columns("accuracy", share([probe["correct"] for probe in probes]))
     for name in probes[0]:
         if "hit" in name.split("_"):
-            columns |= _estimate(name, share([probe[name] for probe in probes]))
+            columns |= estimate_columns(name, share([probe[name] for probe in probes]))
     if tasks:
-        columns |= _estimate("stream_accuracy", share([task["correct"] for task in tasks]))
+        columns |= estimate_columns("stream_accuracy", share([task["correct"] for task in tasks]))
     if operations := [task["operation"] for task in tasks if "operation" in task]:
         for name in OUTCOMES:
-            columns |= _estimate(f"{name}_share", share([done == name for done in operations]))
+            columns |= estimate_columns(
+                f"{name}_share", share([done == name for done in operations])
+            )
     if distances := [task["edit_distance"] for task in tasks if "edit_distance" in task]:
-        columns |= _estimate("edit_distance", over_seeds(distances))
+        columns |= estimate_columns("edit_distance", over_seeds(distances))
     columns["supports_cut_off"] = sum(event["support_cut_off"] for event in (*probes, *tasks))
     return scored_row([probe["correct"] for probe in probes], **columns)
-
-
-def _estimate(name: str, estimate: Estimate) -> dict[str, float | None]:
-    values = zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True)
-    return {key: None if value is None else round(value, 6) for key, value in values}

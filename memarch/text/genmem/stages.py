@@ -1,6 +1,5 @@
 """Saved stages, each named by everything that went into it, so that a rerun resumes."""
 
-import ast
 import hashlib
 import json
 import logging
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from memarch.files import write_atomically
+from memarch.text.digests import fingerprint
 
 WIRING = "batching inputs pipeline"
 TRAINING = f"{WIRING} addresses examples policy prompts seeding tasks training"
@@ -44,8 +44,7 @@ class Stage(NamedTuple):
 def run_stage(out: Path, name: str, inputs: list[Any], make: Callable[[Path], Any]) -> Stage:
     """`make` fills a fresh folder and returns JSON data, whose file marks the stage as done."""
     paths = (Path(__file__).with_name(f"{module}.py") for module in SOURCES[name].split())
-    code = [ast.unparse(ast.parse(path.read_bytes())) for path in paths]
-    folder = out / "stages" / f"{name}-{digest(inputs, code)}"
+    folder = out / "stages" / f"{name}-{digest(inputs, fingerprint(*paths))}"
     with FileLock(out / ".running" / f"{folder.name}.lock"):
         if stage := _saved(folder):
             log.info("%s: already done", name)
@@ -63,6 +62,7 @@ def run_stage(out: Path, name: str, inputs: list[Any], make: Callable[[Path], An
 
 
 def digest(*parts: Any) -> str:
+    """Of dataclasses and paths too. The order of a mapping counts."""
     return hashlib.sha256(json.dumps(parts, default=_plain).encode()).hexdigest()[:12]
 
 

@@ -1,12 +1,10 @@
 """A context x, a question q and the right answers, and how such parts join into a prompt."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from memarch.errors import require_between
+from memarch.text.digests import digest
 from memarch.text.models import Messages
 from memarch.text.problems.grading import Grader
 
@@ -30,7 +28,7 @@ class Prompt:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.messages)
+        return digest(self.messages, length=64)
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,3 @@ def compose(*parts: str | Messages) -> list[dict[str, str]]:
             turns[-1]["content"] += gap + fresh.pop(0)["content"]
         turns += fresh
     return system + turns
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

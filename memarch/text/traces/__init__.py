@@ -1,5 +1,5 @@
 """Trace as State (arXiv:2609.02702): read a context again, after earlier reasoning about it."""
 
-from memarch.text.traces.method import Answer, trace_as_state
+from memarch.text.traces.method import trace_as_state
 
-__all__ = ["Answer", "trace_as_state"]
+__all__ = ["trace_as_state"]

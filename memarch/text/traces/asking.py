@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from memarch.text.digests import digest
 from memarch.text.models import LanguageModel, Messages, PromptTooLong, Reply, Request
-from memarch.text.problems.problem import Prompt, digest
+from memarch.text.problems.problem import Prompt
 
 BATCH_CHARACTERS = 2**27
 """Every condition's prompt for a hundred million-token problems would not fit in memory."""
@@ -50,7 +51,7 @@ class Asker:
         waiting: dict[tuple[str, int], Request] = {}
         characters = 0
         for call in calls:
-            content = digest(call.messages, call.max_tokens)
+            content = digest(call.messages, call.max_tokens, length=64)
             keys.append([(content, self._seed(call, sample)) for sample in range(call.samples)])
             for key in keys[-1]:
                 if key not in self.replies:
@@ -69,7 +70,8 @@ class Asker:
 
     def _seed(self, call: Call, sample: int) -> int:
         """Below 2³¹, which every server takes. One problem's samples never share a seed."""
-        return (int(digest(self.seed, call.stage, call.about.fingerprint), 16) + sample) % 2**31
+        first = int(digest(self.seed, call.stage, call.about.fingerprint, length=64), 16)
+        return (first + sample) % 2**31
 
 
 def usage(replies: Iterable[Reply]) -> Counter[str]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from memarch.errors import UsageError, unknown
 from memarch.text.models import LanguageModel
-from memarch.text.problems import Problem, generate_problems, read_problems
+from memarch.text.problems import generate_problems, read_problems
 from memarch.text.problems.grading import FreeText
+from memarch.text.problems.problem import Problem
 from memarch.text.traces.settings import PROBLEMS, Settings
 
 JUDGE = "judge"

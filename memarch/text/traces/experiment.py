@@ -8,11 +8,11 @@ from random import Random
 
 from memarch.errors import UsageError
 from memarch.results.panels import grouped
+from memarch.text.digests import digest
 from memarch.text.models import LanguageModel, Reply
-from memarch.text.problems import Problem
 from memarch.text.problems.grading import Grade, failed, grade
 from memarch.text.problems.judge import judge_answers
-from memarch.text.problems.problem import digest
+from memarch.text.problems.problem import Problem
 from memarch.text.traces.asking import Asker, Call
 from memarch.text.traces.cells import JUDGE
 from memarch.text.traces.conditions import (

@@ -9,10 +9,10 @@ from typing import Any
 
 from memarch.files import write_atomically
 from memarch.results.extras import Extra
+from memarch.text.digests import digest, fingerprint
 from memarch.text.models import LanguageModel
-from memarch.text.problems import TASKS
-from memarch.text.problems.problem import digest
-from memarch.text.recording import fingerprint, save_results
+from memarch.text.problems.generation import TASKS
+from memarch.text.recording import save_results
 from memarch.text.traces.cells import Suite
 from memarch.text.traces.conditions import RANDOM, Arm
 from memarch.text.traces.exhibits import condition_exhibits, curve_chart, curve_exhibits
@@ -72,7 +72,7 @@ def save_records(experiment: Experiment, suite: Suite, summaries: Sequence[Summa
 
 def save_replies(experiment: Experiment, suite: Suite, outcomes: Sequence[Outcome]) -> Path:
     settings = experiment.settings
-    run = digest(suite.task, _protocol(experiment, suite), settings.seed, arms(settings))[:12]
+    run = digest(suite.task, _protocol(experiment, suite), settings.seed, arms(settings), length=12)
     path = settings.out / "replies" / f"{run}.jsonl"
     write_atomically(path, "".join(f"{json.dumps(line)}\n" for line in _lines(suite, outcomes)))
     return path
@@ -108,9 +108,8 @@ def _protocol(experiment: Experiment, suite: Suite) -> str:
         named |= _model("judge", experiment.judge)
     if settings.file:
         problems = [problem for cell in suite.cells for problem in cell.problems]
-        named["records"] = digest([(p.fingerprint, p.answers, repr(p.grader)) for p in problems])[
-            :8
-        ]
+        records = [(p.fingerprint, p.answers, repr(p.grader)) for p in problems]
+        named["records"] = digest(records, length=8)
     own = [f"difficulty.{name}" for name in (() if settings.file else TASKS[suite.task].settings)]
     own += [f"traces.{name}" for name in vars(settings.traces)]
     own += ["problems", "repeats", "temperature", "max_tokens", "judge_tokens", "model.tokenizer"]
@@ -129,4 +128,4 @@ def _protocol(experiment: Experiment, suite: Suite) -> str:
 
 def _model(key: str, model: LanguageModel) -> dict[str, str]:
     """The digest tells apart one name's revisions, precisions and servers."""
-    return {key: f"{Path(model.name).name}@{digest(model.identity)[:6]}"}
+    return {key: f"{Path(model.name).name}@{digest(model.identity, length=6)}"}

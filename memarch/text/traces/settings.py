@@ -6,7 +6,8 @@ from pathlib import Path
 
 from memarch.errors import UsageError, require_at_least, unknown
 from memarch.text.models import ModelSettings
-from memarch.text.problems import TASKS, Difficulty
+from memarch.text.problems import Difficulty
+from memarch.text.problems.generation import TASKS
 from memarch.text.traces.conditions import CONDITIONS, uses_answers, uses_traces
 from memarch.text.traces.sources import TraceSettings
 

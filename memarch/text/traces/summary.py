@@ -6,7 +6,7 @@ from typing import Any
 
 from memarch.results.statistics import Estimate
 from memarch.text.problems.grading import FAILURES
-from memarch.text.recording import scored_row
+from memarch.text.recording import estimate_columns, scored_row
 from memarch.text.traces.asking import usage
 from memarch.text.traces.bootstrap import over_problems, paired
 from memarch.text.traces.cells import JUDGE, Cell
@@ -40,11 +40,9 @@ class Summary:
         for name in ("minus_first", "state_lead"):
             if difference := getattr(self, name):
                 estimates[name] = difference[metric]
-        columns = {
-            f"{name}{suffix}": value
-            for name, estimate in estimates.items()
-            for suffix, value in zip(("", "_low", "_high"), estimate, strict=True)
-        }
+        columns: dict[str, Any] = {}
+        for name, estimate in estimates.items():
+            columns |= estimate_columns(name, estimate)
         flags = ["mostly_failed"] * (2 * self.failed > self.failures["replies"])
         flags += [UNJUDGED] * bool(self.failures.get(UNJUDGED))
         counts = self.failures | self.tokens | self.traces

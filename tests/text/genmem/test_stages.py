@@ -22,5 +22,6 @@ def test_a_stage_is_redone_when_its_code_changes(tmp_path, monkeypatch, added, r
     stages.run_stage(tmp_path, "loop", [], made.append)
     with (code / "pipeline.py").open("a") as file:
         file.write(f"{added}\n")
+    stages.fingerprint.cache_clear()  # as in a new process
     stages.run_stage(tmp_path, "loop", [], made.append)
     assert len(made) == runs
