@@ -1,17 +1,18 @@
 """Choosing the learning rate and the shape on validation episodes, never on test episodes."""
 
-import hashlib
+import contextlib
 import itertools
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from filelock import FileLock
 
 from memarch.protocol.backbone import Backbone
 from memarch.protocol.budget import Fit, Infeasible, fit_size, wider_than_backbone
+from memarch.protocol.digest import digest
 from memarch.protocol.job import Job, Shape
 from memarch.protocol.sharing import divided
 from memarch.protocol.tasks.base import Task
@@ -65,6 +66,13 @@ class Checkpoints(NamedTuple):
     own: Path | None = None
     pilots: Path | None = None
 
+    def pilots_lock(self) -> contextlib.AbstractContextManager[object]:
+        """A second seed's worker waits here, and then finds the pilots trained."""
+        if self.pilots is None:
+            return contextlib.nullcontext()
+        self.pilots.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.pilots / ".lock")
+
 
 def select(
     job: Job,
@@ -85,10 +93,11 @@ def select(
     pilot_task = dict(zip(job.lessons(), pilot.lessons(), strict=True))[task]
     trials = _Trials(pilot, pilot_task, device, checkpoints.pilots)
     middle = rates.pop((len(rates) - 1) // 2)
-    for shape, fit in fits:
-        trials.run(shape, fit, middle)
-    for rate in rates:
-        trials.run(trials.best.shape, trials.best.fit, rate)
+    with checkpoints.pilots_lock():
+        for shape, fit in fits:
+            trials.run(shape, fit, middle)
+        for rate in rates:
+            trials.run(trials.best.shape, trials.best.fit, rate)
     final = _Trials(job, task, device, checkpoints.own, report)
     final.run(trials.best.shape, trials.best.fit, trials.best.rate)
     return Selection(final.model, final.best, trials.candidates)
@@ -143,5 +152,4 @@ def _merit(candidate: Candidate) -> float:
 
 
 def _checkpoint_name(job: Job, task: Task, shape: Shape, rate: float) -> str:
-    identity = json.dumps([repr(task), {**job.options, **shape}, rate], sort_keys=True)
-    return f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.safetensors"
+    return f"{digest(repr(task), {**job.options, **shape}, rate)[:12]}.safetensors"

@@ -1,7 +1,6 @@
 """Fingerprints of the code that a job's numbers depend on. Comments and docstrings do not count."""
 
 import ast
-import hashlib
 import importlib.util
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import memarch_kernels
 from memarch.layers.base import Memory
 from memarch.layers.registry import default_options, layer_class, list_layers
+from memarch.protocol.digest import digest
 from memarch.protocol.tasks.base import Task
 
 TRAINING_MODULE = "memarch.protocol.search"
@@ -27,10 +27,11 @@ def class_fingerprint(cls: type) -> str:
     modules = {c.__module__ for c in owners}
     own_packages = frozenset(name.partition(".")[0] for name in modules) | {"memarch"}
     names = frozenset(c.__name__ for c in owners)
-    return _digest(
+    sources = (
         _code(_file(module), _other_plugins(module, names) if module in modules else frozenset())
         for module in _imported_closure(modules, own_packages)
     )
+    return digest(sorted(sources))
 
 
 def layer_fingerprints(cls: type[Memory], options: Mapping[str, object]) -> list[str]:
@@ -70,11 +71,7 @@ def shared_fingerprint(module: str) -> str:
     modules = _imported_closure({module, "memarch.init"}, frozenset({"memarch"}))
     lazy = [*Path(memarch_kernels.__file__).parent.rglob("*.py")]
     lazy += Path(_file("memarch.ops")).parent.glob("*.py")
-    return _digest(_code(path, frozenset()) for path in {*map(_file, modules), *lazy})
-
-
-def _digest(sources: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(sorted(sources)).encode()).hexdigest()[:16]
+    return digest(sorted(_code(path, frozenset()) for path in {*map(_file, modules), *lazy}))
 
 
 def _file(module: str) -> Path:

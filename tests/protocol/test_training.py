@@ -1,4 +1,6 @@
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -268,3 +270,23 @@ def test_a_pilot_search_is_shared_by_seeds_and_only_its_winner_is_trained_in_ful
         search.select(plan, SHORT, CPU, places)
     pilots = [(0, 2, 0.01, 1), (0, 2, 0.01, 2), (0, 2, 0.003, 2), (0, 2, 0.03, 2)]
     assert trained == [*pilots, (1, 4, 0.03, 2), (2, 4, 0.03, 2)]
+
+
+def test_seeds_that_run_at_once_train_each_pilot_once(monkeypatch, tmp_path):
+    trained = []
+
+    def slowly(model, plan, task, rate, device, checkpoint, report):
+        if checkpoint and not checkpoint.exists():
+            trained.append(rate)
+            time.sleep(0.03)
+            checkpoint.touch()
+        return Training()
+
+    def select(seed):
+        plan = job(layers.Padded, seed=seed, search=SearchSettings(lr=[0.01, 0.03], pilot=2))
+        return search.select(plan, SHORT, CPU, search.Checkpoints(pilots=tmp_path))
+
+    monkeypatch.setattr(search, "train", slowly)
+    with ThreadPoolExecutor() as workers:
+        list(workers.map(select, (1, 2)))
+    assert trained == [0.01, 0.03]
