@@ -64,6 +64,9 @@ class Backbone(nn.Module):
         """The stream as the blocks see it."""
         return (spell(p).flatten(1, 2) if self.spelled else p for p in episode.pieces())
 
+    def stream(self, episode: Episode) -> Tensor:
+        return torch.cat([*self.pieces(episode)], 1)
+
     def run(
         self, ids: Tensor, state: States | None, losses: Losses = None, start: int = 0
     ) -> tuple[Tensor, States]:
@@ -140,14 +143,14 @@ class Backbone(nn.Module):
             return self.answer(
                 episode.queries, cross(self.remember(episode, losses, observe)), losses
             )
-        x, state = self.run(torch.cat([*self.pieces(episode)], 1), None, losses)
+        x, state = self.run(self.stream(episode), None, losses)
         observe(state)
         return self._answer_at_positions(x, episode)
 
     def without_memory(self, episode: Episode) -> Tensor:
         """The control: writes are disabled or, for an offline memory, there is no store."""
         if episode.positions is not None:
-            ids = torch.cat([*self.pieces(episode)], 1)
+            ids = self.stream(episode)
             x = self.read_blocks(
                 self.embedding(ids, 0)[:, None], ids[:, None], None, None, every_token=True
             )

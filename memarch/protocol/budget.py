@@ -59,8 +59,12 @@ def _measured_fit(job: Job, task: Task, shape: Shape) -> Fit:
     size = rough_size(job, task, shape)
     if job.budget is not None and profile(size).peaks[-1] > job.budget:
         # The state is larger within a chunk than at the end of the stream.
-        measure = _refusing(lambda n: profile(n).peaks[-1])
-        smallest = job.size or _smallest_size(job, _rough_measure(job, task, shape))
+        rough = _rough_measure(job, task, shape)
+
+        def measure(size: int) -> int | None:
+            return None if rough(size) is None else profile(size).peaks[-1]
+
+        smallest = job.size or _smallest_size(job, rough)
         _require_fit(job, smallest, measure)
         size = _last_fitting(measure, smallest, size, job.budget)
     return Fit(size, profile(size))
@@ -124,16 +128,6 @@ def _rough_measure(job: Job, task: Task, shape: Shape, repeats: int = 1) -> Meas
         return held_bytes(model, task, repeats)
 
     return measure
-
-
-def _refusing(measure: Callable[[int], int]) -> Measure:
-    def guarded(size: int) -> int | None:
-        try:
-            return measure(size)
-        except (ValueError, AssertionError):
-            return None
-
-    return guarded
 
 
 def _smallest_size(job: Job, measure: Measure) -> int:

@@ -16,6 +16,7 @@ from memarch.layers.recurrent.block import MatrixMemory
 from memarch.layers.registry import build, default_size, layer_class
 from memarch.protocol.backbone import Backbone
 from memarch.protocol.block import BlockState, normalised
+from memarch.protocol.footprint import Profile, state_profile
 from memarch.protocol.job import Job
 from memarch.protocol.tasks.base import Task
 from memarch.protocol.tasks.conversion import Conversion
@@ -29,7 +30,8 @@ PROJECTIONS = ("query", "key", "value", "out")
 class Converted(NamedTuple):
     model: Backbone
     blocks: list[int]
-    diverged: bool = False
+    profile: Profile | None
+    """None if the conversion diverged."""
 
 
 def converted(model: Backbone, job: Job, task: Task, rate: float, method: str) -> Converted:
@@ -44,13 +46,14 @@ def check_convertible(job: Job, task: Conversion) -> None:
     if task.converted > blocks:
         raise UsageError(f"task.converted={task.converted}, but model.layers={blocks}")
     model = job.build_model(job.size or default_size(job.layer), {}, "torch")
-    primed(cast(Attention, model.memories[0]), task.replacement)
+    _primed(cast(Attention, model.memories[0]), task.replacement)
 
 
 def light_transfer(model: Backbone, job: Job, task: Conversion) -> Converted:
     """The laziest blocks keep only their sinks and a window. Nothing is trained."""
     chosen = _highest(lazy_ratios(model, task, job.seed), task.converted)
-    return Converted(_windowed(model, chosen, task.window, task.sinks), chosen)
+    model = _windowed(model, chosen, task.window, task.sinks)
+    return Converted(model, chosen, state_profile(model, task))
 
 
 @torch.no_grad()
@@ -60,7 +63,7 @@ def lazy_ratios(model: Backbone, task: Conversion, seed: int) -> list[float]:
     for index in range(CALIBRATION_BATCHES):
         episode = draw_episode(task, "validation", seed, index, VALIDATION_BATCH, model.device)
         assert episode.queries is not None
-        stream = torch.cat([*model.pieces(episode)], 1)
+        stream = model.stream(episode)
         question = model.query_tokens(episode.queries)[:, 0]
         x = torch.cat([model.embedding(stream, 0), model.embedding(question)], 1)
         context = model.context(torch.cat([stream, question], 1))
@@ -87,7 +90,7 @@ def priming(teacher: Backbone, job: Job, task: Conversion, rate: float) -> Conve
     student = copy.deepcopy(teacher).requires_grad_(False)
     torch.manual_seed(derive_seed("priming", job.seed))
     for block in (student.blocks[n] for n in chosen):
-        block.memory = primed(cast(Attention, block.memory), task.replacement)
+        block.memory = _primed(cast(Attention, block.memory), task.replacement)
 
     def distance(episode: Episode) -> Tensor:
         with torch.no_grad():
@@ -98,12 +101,12 @@ def priming(teacher: Backbone, job: Job, task: Conversion, rate: float) -> Conve
         seed = derive_seed("priming", job.seed, stage)  # new episodes for each stage
         stage_job = replace(job, seed=seed, train=replace(job.train, steps=steps))
         if train(student, stage_job, task, rate, device, objective=loss).diverged:
-            return Converted(student, chosen, diverged=True)
+            return Converted(student, chosen, None)
         student.requires_grad_(True)
-    return Converted(student, chosen)
+    return Converted(student, chosen, state_profile(student, task))
 
 
-def primed(attention: Attention, name: str) -> MatrixMemory:
+def _primed(attention: Attention, name: str) -> MatrixMemory:
     """A recurrent layer with attention's projections. One with a shared key takes their mean."""
     refusal = UsageError(
         "task.replacement needs the projections of attention to start from, as in "
@@ -131,7 +134,7 @@ def primed(attention: Attention, name: str) -> MatrixMemory:
 def _hidden_states(model: Backbone, episode: Episode) -> Tensor:
     """Along the stream, and at each query."""
     assert episode.queries is not None
-    along, state = model.run(torch.cat([*model.pieces(episode)], 1), None)
+    along, state = model.run(model.stream(episode), None)
     ids = model.query_tokens(episode.queries)
     asked = model.read_blocks(model.embedding(ids), ids, state)[:, :, -1]
     return normalised(torch.cat([along, asked], 1))

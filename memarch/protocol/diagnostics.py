@@ -46,12 +46,14 @@ def diagnose(model: Backbone, task: Task, cell: Cell, seed: int) -> Iterator[Dia
     """On a stream followed by one query, or on the queries alone if there is no stream."""
     episode = task.episode(Draw("diagnostics", seed, device=model.device), EPISODES, cell)
     stream = next(model.pieces(episode), None)
-    pieces = [] if stream is None else [(stream[:, :MOST_POSITIONS], 0)]
+    pieces: list[tuple[Tensor, int | None]] = []
+    if stream is not None:
+        pieces.append((stream[:, :MOST_POSITIONS], 0))
     if episode.queries is not None and episode.positions is None:
         asked = model.query_tokens(episode.queries)
         # A task may give its queries other fields than its stream. They cannot follow it then.
         if stream is None or stream.shape[-1] == asked.shape[-1]:
-            pieces.append((asked.flatten(0, 1) if stream is None else asked[:, 0], None))  # type: ignore[arg-type]
+            pieces.append((asked.flatten(0, 1) if stream is None else asked[:, 0], None))
     ids = torch.cat([piece for piece, _ in pieces], 1)
     x = torch.cat([model.embedding(*piece) for piece in pieces], 1)
     context, length = model.context(ids), 0 if stream is None else pieces[0][0].shape[1]

@@ -15,7 +15,6 @@ from memarch.protocol.backbone import Backbone
 from memarch.protocol.budget import Infeasible
 from memarch.protocol.conversion import Converted, converted
 from memarch.protocol.diagnostics import Diagnostic, diagnose, telling_cells
-from memarch.protocol.footprint import state_profile
 from memarch.protocol.job import Job
 from memarch.protocol.scoring import score_cell
 from memarch.protocol.search import Checkpoints, Selection, select
@@ -95,10 +94,10 @@ def _scored_row(
             reason = f"the loss or the weights were not finite by step {best.training.step}"
             scored = {"status": "diverged", "reason": reason}
         elif isinstance(task, Conversion) and cell["conversion"] != "none":
-            model, blocks, diverged = convert(cell["conversion"])
+            model, blocks, profile = convert(cell["conversion"])
             scored = {"status": "diverged", "reason": "the conversion's loss was not finite"}
-            if not diverged:
-                scored = score_cell(model, job, task, cell, state_profile(model, task), device)
+            if profile is not None:
+                scored = score_cell(model, job, task, cell, profile, device)
             scored["converted_blocks"] = " ".join(str(block + 1) for block in blocks)
         else:
             model, task = _revised(model, job, task, cell, best.rate, device)

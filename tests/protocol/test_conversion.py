@@ -98,6 +98,7 @@ def test_a_conversion_that_cannot_be_made_is_refused(settings, message):
 )
 def test_each_setting_reaches_the_converted_model(method, setting, monkeypatch):
     monkeypatch.setattr(conversion, "validate", lambda *_: 0.0)
+    monkeypatch.setattr(conversion, "state_profile", lambda *_: None)
     plan, model = untrained()
     episode = draw_episode(TASK, "test", 0, 0, 2, CPU)
     usual, changed = (
