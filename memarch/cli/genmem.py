@@ -4,10 +4,9 @@ import logging
 from dataclasses import asdict, dataclass, field
 
 from memarch.cli.settings import parse_settings
-from memarch.errors import unknown
 from memarch.results.extras import Extra, merged
 from memarch.results.terminal import Printer
-from memarch.sweep.config import WANDB_MODES, WandbSettings
+from memarch.sweep.config import WandbSettings
 from memarch.text.genmem.settings import Settings
 from memarch.text.models import require_extra
 from memarch.text.recording import publish
@@ -28,8 +27,6 @@ class Command(Settings):
 def main(arguments: list[str]) -> int:
     settings = parse_settings(Command, arguments, "genmem", DESCRIPTION)
     settings.validate()
-    if settings.wandb.mode not in WANDB_MODES:
-        raise unknown("wandb.mode", settings.wandb.mode, WANDB_MODES)
     require_extra("transformers", "sentence_transformers", "sklearn")
     from memarch.text.genmem.pipeline import run
 

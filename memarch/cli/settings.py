@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from memarch.errors import UsageError, unknown
@@ -132,4 +132,4 @@ def _shown(value: Any) -> str:
         return f"[{','.join(map(_shown, value))}]"
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
-    return "(required)" if value == "???" else str(value)
+    return "(required)" if value == MISSING else str(value)

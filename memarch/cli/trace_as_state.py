@@ -1,6 +1,5 @@
 """`memarch trace-as-state`: does a model answer better with its traces before the context?"""
 
-import os
 import re
 import sys
 from collections.abc import Iterable
@@ -8,10 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from memarch.cli.settings import parse_settings
-from memarch.errors import UsageError, unknown
+from memarch.errors import UsageError
 from memarch.results.statistics import FEW_PROBLEMS
 from memarch.results.terminal import Printer
-from memarch.sweep.config import WANDB_MODES, WandbSettings
+from memarch.sweep.config import WandbSettings
+from memarch.sweep.preflight import check_writable
 from memarch.text.models import PromptTooLong, Reply, open_model
 from memarch.text.recording import publish
 from memarch.text.traces.asking import Asker, usage
@@ -39,13 +39,9 @@ class Command(Settings):
 def main(arguments: list[str]) -> int:
     settings = parse_settings(Command, arguments, "trace-as-state", DESCRIPTION)
     settings.validate()
-    if settings.wandb.mode not in WANDB_MODES:
-        raise unknown("wandb.mode", settings.wandb.mode, WANDB_MODES)
     cache = settings.cache or settings.out / "cache"
-    for name, folder in (("out", settings.out), ("cache", cache)):
-        nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise UsageError(f"{name} must be a folder, and {nearest} is in the way or read-only")
+    check_writable(settings.out)
+    check_writable(cache, "cache")
     model = open_model(settings.model, cache)
     try:
         judge = open_model(settings.judge, cache) if settings.judge else None

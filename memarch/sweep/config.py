@@ -8,6 +8,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
+from memarch.errors import unknown
 from memarch.layers.base import Memory
 from memarch.layers.registry import default_options
 from memarch.protocol.settings import ModelSettings, ScoreSettings, SearchSettings, TrainSettings
@@ -27,6 +28,10 @@ class WandbSettings:
     entity: str | None = None
     group: str | None = None
     """Defaults to the name of the `out` directory."""
+
+    def __post_init__(self) -> None:
+        if self.mode not in WANDB_MODES:
+            raise unknown("wandb.mode", self.mode, WANDB_MODES)
 
 
 @dataclass

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from memarch.protocol.diagnostics import Diagnostic
+from memarch.protocol.diagnostics import EPISODES, Diagnostic
 from memarch.results import extras
 from memarch.sweep.plan import Plan
 
-RATES = "Means over 16 episodes of one cell, which open with no filler. Seeds are averaged."
+RATES = (
+    f"Means over {EPISODES} episodes of one cell, which open with no filler. Seeds are averaged."
+)
 LOADS = "The share that each expert or slot takes, busiest first. Seeds are averaged."
 
 

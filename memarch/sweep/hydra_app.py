@@ -1,10 +1,6 @@
 """What Hydra calls: the task function for one job, and the sweep over many."""
 
 import itertools
-import multiprocessing
-import os
-import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -19,15 +15,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from memarch.errors import UsageError
 from memarch.results.records import Record
-from memarch.sweep.launching import launch_locally, launch_on_cluster
+from memarch.sweep.launching import execute_as_worker, is_local, launch
 from memarch.sweep.plan import Plan
 from memarch.sweep.pretrained import is_pretrained, run_pretrained
 from memarch.sweep.resolve import resolve
 from memarch.sweep.session import run_plans
-from memarch.sweep.worker import current_record, execute, gpu_is_broken
+from memarch.sweep.worker import current_record, execute
 
 SWEEPER = "hydra_plugins.memarch_sweeper.GridSweeper"
-LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
 
 
 class PastHydra(BaseException):
@@ -50,11 +45,7 @@ def _run_job(config: DictConfig) -> float:
         return _mean_accuracy(*run_pretrained([config], Path(hydra.runtime.cwd)))
     plan = resolve(config, Path(hydra.runtime.cwd))
     if hydra.mode == RunMode.MULTIRUN and hydra.sweeper._target_ == SWEEPER:
-        if multiprocessing.parent_process():
-            _exit_with_parent()
-        execute(plan)
-        if multiprocessing.parent_process() and gpu_is_broken():
-            os._exit(1)  # the record is written; the sweep goes on with a new worker
+        execute_as_worker(plan)
     else:
         run_plans([plan], lambda missing: execute(plan))
     return _mean_accuracy(current_record(plan))
@@ -77,7 +68,7 @@ def sweep(
     plans, taken = [], set[Path]()
     compose = _composer(context, config)
     combinations = _combinations(context, grids, arguments)
-    runs_here = type(launcher).__name__ in LOCAL_LAUNCHERS
+    runs_here = is_local(launcher)
     if is_pretrained(config):
         if not runs_here:
             raise UsageError("pretrained jobs share one model, and take no cluster launcher")
@@ -98,11 +89,7 @@ def sweep(
     def start(batch: Sequence[Plan]) -> Sequence[JobReturn]:
         return launcher.launch([overrides[plan.out, plan.job_id] for plan in batch], 0)
 
-    if (joblib := getattr(launcher, "joblib", None)) and joblib["n_jobs"] == 1:
-        # joblib would run a lone worker's jobs in this process, where one crash ends the sweep.
-        joblib.update(n_jobs=2, pre_dispatch="1", batch_size="1")
-    launch = launch_on_cluster if "submitit" in type(launcher).__module__ else launch_locally
-    run_plans(plans, lambda batch: launch(batch, start), runs_here=runs_here)
+    run_plans(plans, lambda batch: launch(launcher, batch, start), runs_here=runs_here)
 
 
 def _composer(context: HydraContext, config: DictConfig) -> Callable[[Sequence[str]], DictConfig]:
@@ -145,17 +132,3 @@ def _combinations(
     if not combinations:
         raise UsageError("the sweep has no jobs")
     return list(dict.fromkeys(combinations))
-
-
-@cache
-def _exit_with_parent() -> None:
-    """Otherwise `kill -9` on the sweep would leave its workers running and holding locks."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        while os.getppid() == parent.pid:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

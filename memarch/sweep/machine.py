@@ -54,6 +54,16 @@ def claim_slot(locks: Path) -> tuple[int, FileLock]:
     raise AssertionError
 
 
+def gpu_is_broken() -> bool:
+    """After an illegal access, every later CUDA call in this process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 @cache
 def tune_process() -> None:
     """Two costs that are not arithmetic, each a few percent of a small job."""

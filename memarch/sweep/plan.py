@@ -1,17 +1,18 @@
 """A validated job, with the identities that decide what has been done already."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from memarch.protocol import PROTOCOL_VERSION
+from memarch.protocol.digest import digest
 from memarch.protocol.job import Job
 from memarch.protocol.settings import ModelSettings, TrainSettings
 from memarch.results.records import record_path
+from memarch.results.table import DEFAULT
 from memarch.sweep.config import GRID_KEYS, Config, WandbSettings, layer_node, task_node
 from memarch.sweep.sources import (
     SCORING_MODULE,
@@ -98,9 +99,12 @@ class Plan:
 
     @property
     def label(self) -> str:
+        return self.label_with(self.changed)
+
+    def label_with(self, settings: dict[str, Any]) -> str:
         budget = format_bytes(self.job.budget)
         own = f"{self.layer_name} budget={budget} seed={self.job.seed}"
-        return f"{own} {spell(self.changed)}" if self.changed else own
+        return f"{own} {spell(settings)}" if settings else own
 
     def columns(self) -> dict[str, Any]:
         return {
@@ -123,6 +127,13 @@ class Plan:
         return [*layer_fingerprints(self.job.layer, options), class_fingerprint(task)]
 
 
+def short_labels(plans: Sequence[Plan]) -> dict[str, str]:
+    """By job id, without the settings that every job shares."""
+    first = plans[0].changed.items()
+    shared = tuple(k for k, v in first if all((k, v) in p.changed.items() for p in plans))
+    return {plan.job_id: plan.label_with(_without(plan.changed, shared)) for plan in plans}
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -140,9 +151,8 @@ def spell(settings: dict[str, Any]) -> str:
     def text(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
-    return " ".join(f"{key}={text(value)}" for key, value in settings.items()) or "default"
+    return " ".join(f"{key}={text(value)}" for key, value in settings.items()) or DEFAULT
 
 
 def _hash(*parts: Any) -> str:
-    text = json.dumps([PROTOCOL_VERSION, *parts], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return digest(PROTOCOL_VERSION, *parts)

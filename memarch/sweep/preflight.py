@@ -47,12 +47,10 @@ def preflight(plans: Sequence[Plan], runs_here: bool) -> dict[str, str]:
     return broken
 
 
-def check_writable(directory: Path) -> None:
-    existing = next(path for path in (directory, *directory.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UsageError(
-            f"out={directory} cannot be written: {existing} is in the way or read-only"
-        )
+def check_writable(folder: Path, setting: str = "out") -> None:
+    nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(f"{setting} must be a folder, and {nearest} is in the way or read-only")
 
 
 def _examine(plan: Plan, runs_here: bool, contracts: dict[str, str | None]) -> str | None:

@@ -11,17 +11,19 @@ import torch
 from filelock import FileLock
 from omegaconf import DictConfig
 
-from memarch.errors import UsageError, require_at_least, require_between, unknown
+from memarch.errors import UsageError, require_between, unknown
+from memarch.protocol.digest import digest
 from memarch.results import extras
 from memarch.results.panels import grouped
 from memarch.results.records import Record
-from memarch.sweep.config import GRID_KEYS, WANDB_MODES, PretrainedConfig, WandbSettings
+from memarch.sweep.config import GRID_KEYS, PretrainedConfig, WandbSettings
 from memarch.sweep.machine import named_device
 from memarch.sweep.plan import flatten, spell
 from memarch.sweep.preflight import check_writable
 from memarch.sweep.progress import counting
-from memarch.sweep.resolve import check_device, resolve_grid, typed_config
-from memarch.sweep.session import JobsFailed
+from memarch.sweep.resolve import check_shared_settings, resolve_grid, typed_config
+from memarch.sweep.session import raise_for
+from memarch.sweep.worker import SCRATCH
 from memarch.text import recording
 from memarch.text.curves.settings import FULL, PRESSES, Policy, Trial
 from memarch.text.models import ModelSettings, require_extra
@@ -80,10 +82,8 @@ def run_pretrained(configs: Sequence[DictConfig], cwd: Path) -> list[Record]:
         _publish(records)
         raise
     _publish(records)
-    if problems := [f"{j.label}: failed: {r.reason}" for j, r in records if r.status == "failed"]:
-        raise JobsFailed(
-            "\n  ".join([f"{len(problems)} of {len(jobs)} jobs went wrong", *problems])
-        )
+    problems = [f"{j.label}: failed: {r.reason}" for j, r in records if r.status == "failed"]
+    raise_for(problems, len(jobs))
     return [record for _, record in records]
 
 
@@ -96,11 +96,7 @@ def _resolve(composed: DictConfig, cwd: Path) -> Job:
             )
     if config.policy not in (FULL, *PRESSES):
         raise unknown("policy", config.policy, (FULL, *PRESSES))
-    if config.wandb.mode not in WANDB_MODES:
-        raise unknown("wandb.mode", config.wandb.mode, WANDB_MODES)
-    check_device(config.device)
-    require_at_least(0, seed=config.seed)
-    require_between(1, 1024, threads=config.threads)
+    check_shared_settings(config)
     require_between(1, 2**16, **{"score.episodes": config.score.episodes})
     defaults = {axis: getattr(PretrainedConfig(), axis) for axis in GRID_KEYS}
     grid = defaults | resolve_grid({a: getattr(config, a) for a in GRID_KEYS}, defaults, TASK)
@@ -142,9 +138,9 @@ def _run(jobs: list[Job], records: list[tuple[Job, Record]]) -> None:
         while pending:
             group, scorer = pending.pop(0)  # lets go of a model once its jobs are done
             torch.set_num_threads(scorer.trial.threads)
-            (group[0].out / ".running").mkdir(parents=True, exist_ok=True)
+            (group[0].out / SCRATCH).mkdir(parents=True, exist_ok=True)
             # A second sweep in this directory waits here, and then finds the answers stored.
-            with FileLock(group[0].out / ".running" / "pretrained.lock"):
+            with FileLock(group[0].out / SCRATCH / "pretrained.lock"):
                 for job, scores in zip(group, scorer.score(advance), strict=True):
                     record = _save(job, scores, scorer.answerer.model.identity)
                     records.append((job, record))
@@ -181,7 +177,7 @@ def _save(job: Job, scores: "Scores", identity: dict[str, Any]) -> Record:
         device=model.device,
         grid={axis: job.config[axis] for axis in GRID_KEYS},
         # Other weights under the same name are never pooled with these, as other code is not.
-        code_id=recording.digest(sources, weights),
+        code_id=digest(sources, weights),
     )
 
 

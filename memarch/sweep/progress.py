@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rich.console import Console
 from rich.progress import (
@@ -24,8 +24,8 @@ POLL_SECONDS = 0.4
 
 
 class _Watcher:
-    def __init__(self, plans: Sequence[Plan], bars: Progress) -> None:
-        self.bars, self.total = bars, len(plans)
+    def __init__(self, plans: Sequence[Plan], labels: Mapping[str, str], bars: Progress) -> None:
+        self.labels, self.bars, self.total = labels, bars, len(plans)
         self.waiting = {plan.job_id: (plan, _modified(plan)) for plan in plans}
         self.overall = bars.add_task("", total=len(plans))
         self.running: dict[str, TaskID] = {}
@@ -37,17 +37,17 @@ class _Watcher:
                 del self.waiting[job_id]
                 if job_id in self.running:
                     self.bars.remove_task(self.running.pop(job_id))
-                self._announce(plan, record)
+                self._announce(self.labels[job_id], record)
             elif (share := _share(plan)) is not None:
                 if job_id not in self.running:
-                    self.running[job_id] = self.bars.add_task(plan.label, total=1)
+                    self.running[job_id] = self.bars.add_task(self.labels[job_id], total=1)
                 self.bars.update(self.running[job_id], completed=share)
                 partial += share
         done = self.total - len(self.waiting)
         text = f"{done} of {self.total} jobs"
         self.bars.update(self.overall, completed=done + partial, description=text, refresh=True)
 
-    def _announce(self, plan: Plan, record: Record) -> None:
+    def _announce(self, label: str, record: Record) -> None:
         row = record.rows[0]
         if record.status == "ok":
             detail = f"size {row['size']}, {row['backend']} on {record.columns['device']}, "
@@ -55,16 +55,16 @@ class _Watcher:
         else:
             detail = f"{record.status}: {record.reason}"
         count = f"[{self.total - len(self.waiting)}/{self.total}]"
-        self.bars.console.print(f"{count} {plan.label}: {detail}", markup=False, soft_wrap=True)
+        self.bars.console.print(f"{count} {label}: {detail}", markup=False, soft_wrap=True)
 
 
 @contextlib.contextmanager
-def watching(plans: Sequence[Plan]) -> Iterator[None]:
+def watching(plans: Sequence[Plan], labels: Mapping[str, str]) -> Iterator[None]:
     """Bars on a terminal; in a log, one line for each finished job."""
     bars = _bars()
     stop = threading.Event()
     with bars:
-        watcher = _Watcher(plans, bars)
+        watcher = _Watcher(plans, labels, bars)
 
         def keep_polling() -> None:
             while not stop.wait(POLL_SECONDS):

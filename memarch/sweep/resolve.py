@@ -7,7 +7,7 @@ from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from memarch.errors import UsageError, require_at_least, require_between, unknown
@@ -19,7 +19,7 @@ from memarch.protocol.budget import MAX_SIZE
 from memarch.protocol.job import Job
 from memarch.protocol.tasks.base import OfflineTask, Task
 from memarch.protocol.tasks.registry import task_class, task_settings
-from memarch.sweep.config import GRID_KEYS, WANDB_MODES, Config, layer_node, plain
+from memarch.sweep.config import GRID_KEYS, Config, PretrainedConfig, layer_node, plain
 from memarch.sweep.plan import Plan
 from memarch.sweep.plugins import load_plugin
 from memarch.units import parse_budget
@@ -33,6 +33,7 @@ def resolve(composed: DictConfig, cwd: Path) -> Plan:
     for plugin in config.plugins:
         load_plugin(plugin)
     _check_choices(config)
+    check_shared_settings(config)
 
     cls, layer = _resolve_layer(config.layer)
     task, settings = _resolve_task(config.task)
@@ -101,18 +102,16 @@ def _check_choices(config: Config) -> None:
         ("format", config.format or "events", FORMATS),
         ("backend", config.backend, BACKENDS),
         ("state_dtype", config.state_dtype, registry.STATE_DTYPES),
-        ("wandb.mode", config.wandb.mode, WANDB_MODES),
     ):
         if value not in choices:
             raise unknown(kind, value, choices)
-    check_device(config.device)
+
+
+def check_shared_settings(config: Config | PretrainedConfig) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", config.device):
+        raise unknown("device", config.device, ("auto", "cpu", "cuda", "cuda:N"))
     require_at_least(0, seed=config.seed)
     require_between(1, 1024, threads=config.threads)
-
-
-def check_device(device: str) -> None:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
-        raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N"))
 
 
 def _resolve_layer(node: Any) -> tuple[type[Memory], dict[str, Any]]:
@@ -130,7 +129,7 @@ def _resolve_layer(node: Any) -> tuple[type[Memory], dict[str, Any]]:
         raise UsageError(
             f"{node['_target_']} cannot use the built-in name {name!r}; set layer.name"
         )
-    layer = {k: v for k, v in layer_node(name, cls).items() if v != "???"} | node | {"name": name}
+    layer = {k: v for k, v in layer_node(name, cls).items() if v != MISSING} | node | {"name": name}
     if layer["size"] is not None:
         if type(layer["size"]) is not int:
             raise UsageError(f"layer.size must be a whole number, got {layer['size']!r}")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from memarch.results.records import confirm_records, write_record
-from memarch.sweep.plan import Plan
+from memarch.sweep.plan import Plan, short_labels
 from memarch.sweep.preflight import preflight
 from memarch.sweep.progress import watching
 from memarch.sweep.worker import current_record, failure_record, finished_record
@@ -12,6 +12,11 @@ from memarch.sweep.worker import current_record, failure_record, finished_record
 
 class JobsFailed(Exception):
     """Some jobs failed or diverged. The others, and the report, are complete."""
+
+
+def raise_for(problems: Sequence[str], jobs: int) -> None:
+    if problems:
+        raise JobsFailed("\n  ".join([f"{len(problems)} of {jobs} jobs went wrong", *problems]))
 
 
 def run_plans(
@@ -25,31 +30,31 @@ def run_plans(
         for out in {plan.out for plan in plans if plan.record_path.exists()}:
             confirm_records(out, {plan.job_id for plan in plans})
     try:
-        with watching(missing):
+        with watching(missing, short_labels(plans)):
             for plan in missing:
                 if plan.job_id in broken:
                     write_record(plan.out, failure_record(plan, broken[plan.job_id]))
             if runnable := [plan for plan in missing if plan.job_id not in broken]:
                 launch(runnable)
     except KeyboardInterrupt:
-        publish(plans)
+        _publish(plans)
         raise
-    publish(plans)
-    _raise_for_failures(plans)
+    _publish(plans)
+    raise_for(_problems(plans), len(plans))
     for out in {plan.out for plan in plans if plan.config["atlas"]}:
         from memarch.results.placement import place
 
         place(out)
 
 
-def publish(plans: Sequence[Plan]) -> None:
+def _publish(plans: Sequence[Plan]) -> None:
     from memarch.results.publish import publish_directory
 
     for out, plan in {p.out: p for p in plans if p.record_path.exists()}.items():
         publish_directory(out, None if plan.wandb.mode == "disabled" else vars(plan.wandb))
 
 
-def _raise_for_failures(plans: Sequence[Plan]) -> None:
+def _problems(plans: Sequence[Plan]) -> list[str]:
     problems = []
     for plan in plans:
         record = current_record(plan)
@@ -58,7 +63,4 @@ def _raise_for_failures(plans: Sequence[Plan]) -> None:
         elif record.status in ("failed", "diverged"):
             trace = f" (traceback in {plan.record_path})" if record.traceback else ""
             problems.append(f"{plan.label}: {record.status}: {record.reason}{trace}")
-    if problems:
-        raise JobsFailed(
-            "\n  ".join([f"{len(problems)} of {len(plans)} jobs went wrong", *problems])
-        )
+    return problems

@@ -17,6 +17,8 @@ from memarch.sweep import machine
 from memarch.sweep.diagnostics import diagnostic_extras
 from memarch.sweep.plan import Plan
 
+SCRATCH = ".running"
+"""The folder of locks and progress, under `out`."""
 REPORT_SECONDS = 0.5
 
 
@@ -31,19 +33,15 @@ def current_record(plan: Plan) -> Record | None:
     return record if record and record.job_id == plan.job_id else None
 
 
-def scratch_directory(plan: Plan) -> Path:
-    return plan.out / ".running"
-
-
 def progress_path(plan: Plan) -> Path:
     """Holds the share done while the job runs. One left behind marks a killed process."""
-    return scratch_directory(plan) / f"{plan.job_id}.progress"
+    return plan.out / SCRATCH / f"{plan.job_id}.progress"
 
 
 def execute(plan: Plan) -> None:
-    scratch_directory(plan).mkdir(parents=True, exist_ok=True)
+    (plan.out / SCRATCH).mkdir(parents=True, exist_ok=True)
     # A second sweep in this directory waits here, and then finds the job done.
-    with FileLock(scratch_directory(plan) / f"{plan.config_id}.lock"):
+    with FileLock(plan.out / SCRATCH / f"{plan.config_id}.lock"):
         if finished_record(plan):
             return
         with _announced(plan) as report:
@@ -53,16 +51,6 @@ def execute(plan: Plan) -> None:
         from memarch.results.wandb_mirror import log_job
 
         log_job(record, plan.out, **vars(plan.wandb))
-
-
-def gpu_is_broken() -> bool:
-    """After an illegal access, every later CUDA call in this process fails."""
-    try:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
 
 
 def failure_record(plan: Plan, reason: str) -> Record:
@@ -75,13 +63,13 @@ def _attempt(plan: Plan, report: Callable[[float], None]) -> Record:
     torch.set_num_threads(plan.config["threads"])
     machine.tune_process()
     try:
-        device = machine.claim_device(plan.config["device"], scratch_directory(plan))
+        device = machine.claim_device(plan.config["device"], plan.out / SCRATCH)
         own, pilots = (plan.out / "models" / name for name in (plan.training_id, plan.pilot_id))
         outcome = run_job(plan.job, device, own, report, pilots)
     except Exception as error:
         outcome = Outcome(unscored_rows(plan.job, "failed", first_line(error)))
         trace = traceback.format_exc()
-    if device.type == "cuda" and not gpu_is_broken():
+    if device.type == "cuda" and not machine.gpu_is_broken():
         torch.cuda.empty_cache()
     return _record(plan, outcome, device, time.perf_counter() - started, trace)
 

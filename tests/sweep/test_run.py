@@ -35,6 +35,7 @@ def test_a_sweep_writes_a_row_for_each_job_and_cell(run):
         table[table.status == "ok"].state_bytes <= table[table.status == "ok"].budget_bytes
     ).all()
     assert table.extrapolated.tolist() == (table.delay == 9).tolist()
+    assert " deltanet budget=1KiB seed=0: size 16" in result.err  # no setting that all jobs share
     assert "[4/4]" in result.err and "deltanet" in result.out
     assert [path.name for path in Path().iterdir()] == ["o"]
 
@@ -91,7 +92,7 @@ def test_spellings_of_a_budget_are_one_job(run):
         (["+experiment=quik"], "did you mean 'quick'?"),
         (["--plugin", "missing.py"], "missing.py does not exist"),
         (["--plugin", "json"], "defines no subclass"),
-        (["out=/dev/null/results"], "cannot be written"),
+        (["out=/dev/null/results"], "out must be a folder"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_training(run, monkeypatch, arguments, cause):
@@ -128,7 +129,8 @@ def test_a_plugin_and_its_options_are_swept_beside_a_built_in_layer(run):
     )
     common = ["-m", "--plugin", folder / "mine.py", "budget=256", f"out={folder}/[out]"]
     assert run("layer=running_sum,deltanet", *common).code == 0
-    assert run("layer=running_sum", "layer.gain=1,0.5", *common).code == 0
+    result = run("layer=running_sum", "layer.gain=1,0.5", *common)
+    assert result.code == 0 and "seed=0 layer.gain=0.5: size 64" in result.err
     table = memarch.load_results(folder / "[out]")
     assert table["size"].tolist() == [8, 64, 64]
     assert ["layer.gain=0.5" in variant for variant in table.variant] == [False, True, False]
