@@ -12,7 +12,6 @@ from filelock import FileLock
 from omegaconf import DictConfig
 
 from memarch.errors import UsageError, require_between, unknown
-from memarch.protocol.digest import digest
 from memarch.results import extras
 from memarch.results.panels import grouped
 from memarch.results.records import Record
@@ -26,6 +25,7 @@ from memarch.sweep.session import raise_for
 from memarch.sweep.worker import SCRATCH
 from memarch.text import recording
 from memarch.text.curves.settings import FULL, PRESSES, Policy, Trial
+from memarch.text.digests import digest, fingerprint
 from memarch.text.models import ModelSettings, require_extra
 from memarch.units import format_bytes, parse_budget
 
@@ -151,7 +151,7 @@ def _run(jobs: list[Job], records: list[tuple[Job, Record]]) -> None:
 def _save(job: Job, scores: "Scores", identity: dict[str, Any]) -> Record:
     model, folder = job.trial.model, Path(recording.__file__).parent
     weights = identity.get("files") or identity["revision"]
-    sources = recording.fingerprint(folder / "local.py", *sorted(folder.glob("curves/*.py")))
+    sources = fingerprint(folder / "local.py", *sorted(folder.glob("curves/*.py")))
     return recording.save_results(
         job.out,
         task=TASK,
