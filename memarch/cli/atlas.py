@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from memarch.results.atlas import read_atlas, shipped
-from memarch.results.leaderboard import leaderboard
+from memarch.results.leaderboard import leaderboards
 from memarch.results.panels import build_panels
 from memarch.results.placement import place
 from memarch.results.terminal import print_summary
@@ -21,5 +21,5 @@ def main(arguments: list[str]) -> int:
         place(directory)
     else:
         panels = build_panels(read_atlas(shipped()))
-        print_summary({panel: leaderboard(panel) for panel in panels}, ())
+        print_summary(leaderboards(panels), ())
     return 0

@@ -12,8 +12,8 @@ from yaml import YAMLError
 
 from memarch.errors import UsageError, unknown
 from memarch.layers.registry import layer_class, list_layers
+from memarch.results.records import flatten
 from memarch.sweep.config import Config, PretrainedConfig
-from memarch.sweep.plan import flatten
 
 
 def explain(error: Exception, config_dir: Path | None) -> UsageError:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from filelock import FileLock
 
+from memarch.digests import digest
 from memarch.protocol.backbone import Backbone
 from memarch.protocol.budget import Fit, Infeasible, fit_size, wider_than_backbone
-from memarch.protocol.digest import digest
 from memarch.protocol.job import Job, Shape
 from memarch.protocol.sharing import divided
 from memarch.protocol.tasks.base import Task

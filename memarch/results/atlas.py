@@ -25,6 +25,7 @@ ROW_COLUMNS = (
     *("flags", "chance", "no_memory", "read_flops", "write_flops", "reason"),
 )
 TEXT = ("shape", "flags", "reason")
+DECIMALS = 4
 JOB = ["protocol", "task", "format", "layer", "budget_bytes", "seed"]
 
 
@@ -47,7 +48,7 @@ def read_atlas(path: Path) -> list[Record]:
 def update_atlas(path: Path, records: Sequence[Record]) -> None:
     """Add these jobs. Each replaces the rows of the same job, and all other rows stay."""
     table = pd.DataFrame(result_rows(records)).reindex(columns=[*JOB_COLUMNS, *AXES, *ROW_COLUMNS])
-    table = table.round(dict.fromkeys(("accuracy", "chance", "no_memory"), 4))
+    table = table.round(dict.fromkeys(("accuracy", "chance", "no_memory"), DECIMALS))
     if path.exists():
         old = pd.read_csv(path)
         kept = old[~_jobs(old).isin(_jobs(table))]

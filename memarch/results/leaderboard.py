@@ -55,7 +55,7 @@ class Standing:
     def entries(self) -> dict[str, Entry]:
         series, bits, seeds = self.series, self.bits_per_bit, self.seeds
         recall = Entry(self.recall.text(), self.recall.mean) if self.recall else self._unranked()
-        marks = " ".join(flag_mark(flag) for flag in self.flags)
+        marks = " ".join(FLAGS[flag][0] if flag in FLAGS else flag for flag in self.flags)
         out_of = f"/{self.planned_seeds}" if seeds < self.planned_seeds else ""
         return {
             "layer": Entry(series.label, series.label),
@@ -77,8 +77,8 @@ class Standing:
 Boards = dict[Panel, list[Standing]]
 
 
-def flag_mark(flag: str) -> str:
-    return FLAGS[flag][0] if flag in FLAGS else flag
+def leaderboards(panels: Iterable[Panel]) -> Boards:
+    return {panel: leaderboard(panel) for panel in panels}
 
 
 def leaderboard(panel: Panel) -> list[Standing]:

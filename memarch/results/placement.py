@@ -8,7 +8,7 @@ from pathlib import Path
 from memarch.errors import UsageError
 from memarch.files import write_atomically
 from memarch.results import atlas
-from memarch.results.leaderboard import Boards, leaderboard
+from memarch.results.leaderboard import Boards, leaderboards
 from memarch.results.panels import Panel, Row, build_panels, grouped
 from memarch.results.records import Record, read_records
 from memarch.results.table import results_table, write_csv
@@ -35,8 +35,8 @@ def place(directory: Path) -> None:
     if not own:
         raise UsageError("\n  ".join(refusals))
     records, printer = [*peers.values(), *own], Printer()
-    preview = not atlas.search_settings(own)
-    boards = {panel: leaderboard(panel) for panel in map(_labelled, build_panels(records))}
+    boards = leaderboards(map(_labelled, build_panels(records)))
+    preview = all(map(atlas.is_preview, boards))
     picked = sorted({series.label for panel in build_panels(own) for series in panel.series})
     folder, name = directory / "atlas", "atlas preview" if preview else "atlas"
     write_csv(results_table(records), folder / "results.csv")
@@ -50,7 +50,7 @@ def place(directory: Path) -> None:
     printer.line(f"wrote {folder}: ranking.png, recall.png, report.html and results.csv")
     if preview:
         printer.line(f"{PREVIEW} For the full placement:", "bold")
-        for command in dict.fromkeys(full_command(record, directory) for record in own):
+        for command in dict.fromkeys(_full_command(record, directory) for record in own):
             printer.line(f"  {command}")
 
 
@@ -89,7 +89,7 @@ def peers_of(record: Record, published: Sequence[Record]) -> list[Record]:
     ]
 
 
-def full_command(record: Record, directory: Path) -> str:
+def _full_command(record: Record, directory: Path) -> str:
     columns = record.columns
     plugins = [part for plugin in record.config["plugins"] for part in ("--plugin", plugin)]
     options = sorted(s for s in atlas.settings(columns["variant"]) if s.startswith("layer."))

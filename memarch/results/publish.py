@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from memarch.files import write_atomically
 from memarch.results.latex import latex_tables
-from memarch.results.leaderboard import Boards, leaderboard
+from memarch.results.leaderboard import Boards, leaderboards
 from memarch.results.panels import build_panels
 from memarch.results.records import Record, read_records
 from memarch.results.table import results_table, write_csv
@@ -34,7 +34,7 @@ def rebuild(directory: Path) -> tuple[list[Record], Boards]:
         records = read_records(directory)
         written = [directory / "results.csv"]
         write_csv(results_table(records), written[0])
-        boards = {panel: leaderboard(panel) for panel in build_panels(records)}
+        boards = leaderboards(build_panels(records))
         for name, content in _files(directory, records, boards):
             written.append(directory / name)
             write_atomically(written[-1], content)

@@ -1,6 +1,5 @@
 """ranking.png: every layer on a line of its own, with a mark and an interval for each budget."""
 
-import io
 import textwrap
 from collections.abc import Sequence
 from itertools import cycle
@@ -11,11 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from memarch.results.charts import held_budget
-from memarch.results.figure import COLOURS, MARKERS, house_style
+from memarch.results.figure import COLOURS, MARKERS, encoded, house_style
 from memarch.results.leaderboard import Boards, Standing
 from memarch.results.panels import Panel, grouped
 from memarch.results.plot import shortened
-from memarch.results.terminal import printable
 from memarch.units import format_bytes
 
 # In inches.
@@ -43,9 +41,7 @@ def render(boards: Boards, picked: Sequence[str] = ()) -> bytes:
                 place = {"transform": figure.dpi_scale_trans, "va": "top", "weight": "bold"}
                 figure.text(left + 0.1, top - 0.12, title, place, size=7.5)
             top -= row_height
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="png", dpi=170)
-    return buffer.getvalue()
+        return encoded(figure)
 
 
 def _best_first(panel: Panel, standings: list[Standing]) -> dict[str, list[Standing]]:
@@ -81,7 +77,7 @@ def _draw(
                     axes.plot([low, high], [line] * 2, color=style["color"], lw=1, alpha=0.6)
                 face = "white" if DOUBTS.intersection(standing.flags) else style["color"]
                 axes.plot(mean, line, **style, markerfacecolor=face, markeredgewidth=0.8)
-    names = [printable(shortened(label, 28)) for label in layers]
+    names = [shortened(label, 28) for label in layers]
     axes.set_yticks(range(len(layers)), names, size=7)
     axes.set(xlim=(0, 1.02), ylim=(len(layers), -1))
     axes.set_xlabel(

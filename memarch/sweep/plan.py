@@ -1,17 +1,17 @@
 """A validated job, with the identities that decide what has been done already."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from memarch.digests import digest
 from memarch.protocol import PROTOCOL_VERSION
-from memarch.protocol.digest import digest
 from memarch.protocol.job import Job
 from memarch.protocol.settings import ModelSettings, TrainSettings
-from memarch.results.records import record_path
+from memarch.results.records import flatten, record_path
 from memarch.results.table import DEFAULT
 from memarch.sweep.config import GRID_KEYS, Config, WandbSettings, layer_node, task_node
 from memarch.sweep.sources import (
@@ -132,14 +132,6 @@ def short_labels(plans: Sequence[Plan]) -> dict[str, str]:
     first = plans[0].changed.items()
     shared = tuple(k for k, v in first if all((k, v) in p.changed.items() for p in plans))
     return {plan.job_id: plan.label_with(_without(plan.changed, shared)) for plan in plans}
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _without(settings: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:

@@ -11,13 +11,14 @@ import torch
 from filelock import FileLock
 from omegaconf import DictConfig
 
+from memarch.digests import digest, fingerprint
 from memarch.errors import UsageError, require_between, unknown
 from memarch.results import extras
 from memarch.results.panels import grouped
-from memarch.results.records import Record
+from memarch.results.records import Record, flatten
 from memarch.sweep.config import GRID_KEYS, PretrainedConfig, WandbSettings
 from memarch.sweep.machine import named_device
-from memarch.sweep.plan import flatten, spell
+from memarch.sweep.plan import spell
 from memarch.sweep.preflight import check_writable
 from memarch.sweep.progress import counting
 from memarch.sweep.resolve import check_shared_settings, resolve_grid, typed_config
@@ -25,7 +26,6 @@ from memarch.sweep.session import raise_for
 from memarch.sweep.worker import SCRATCH
 from memarch.text import recording
 from memarch.text.curves.settings import FULL, PRESSES, Policy, Trial
-from memarch.text.digests import digest, fingerprint
 from memarch.text.models import ModelSettings, require_extra
 from memarch.units import format_bytes, parse_budget
 

@@ -11,9 +11,9 @@ from types import ModuleType
 from torch.utils._pytree import tree_leaves
 
 import memarch_kernels
+from memarch.digests import digest
 from memarch.layers.base import Memory
 from memarch.layers.registry import default_options, layer_class, list_layers
-from memarch.protocol.digest import digest
 from memarch.protocol.tasks.base import Task
 
 TRAINING_MODULE = "memarch.protocol.search"

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from memarch.digests import digest
 from memarch.errors import UsageError, require_at_least, require_between, unknown
 from memarch.files import write_atomically
-from memarch.text.digests import digest
 
 __all__ = ["ModelSettings", "Request", "open_model"]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from memarch.digests import digest, fingerprint
 from memarch.protocol import PROTOCOL_VERSION
 from memarch.results import provenance
 from memarch.results.extras import Extra
 from memarch.results.records import Record, read_record, record_path, timestamp, write_record
 from memarch.results.statistics import Estimate
-from memarch.text.digests import digest, fingerprint
 
 LIBRARIES = ("torch", "transformers", "kvpress", "openai", "numpy", "hydra-core")
 ROW_DEFAULTS = {

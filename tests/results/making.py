@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from benchmarks.synthetic_records import made_up_record
 from memarch.results import extras
-from memarch.results.leaderboard import leaderboard
+from memarch.results.leaderboard import leaderboards
 from memarch.results.panels import build_panels
 from memarch.results.records import write_record
 
@@ -18,7 +18,7 @@ def flat(accuracy, layer="a", budget=4096, seed=0, **options):
 
 
 def boards_of(records):
-    return {panel: leaderboard(panel) for panel in build_panels(records)}
+    return leaderboards(build_panels(records))
 
 
 def lines_of(records):

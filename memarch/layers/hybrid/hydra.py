@@ -89,7 +89,8 @@ class HydraHybrid(Serial):
             "Only the list of parts is the paper's; no equations or defaults were found.",
             "The parts are `mamba2`; `sliding_window` with `knn`, whose learned score picks the "
             "global tokens; `moe`; a workspace of gated slots; and `product_key`.",
-            "A chunk is routed by its first token, since its mean would not be causal.",
+            "A chunk is routed by its first token, since its mean would not be causal. The "
+            "balance loss still counts every token's own choice.",
             "Every block has every part. The paper has attention and experts in some only.",
             "The experts and the product keys are parameters, so the budget does not count them.",
         ),

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from memarch.digests import digest, fingerprint
 from memarch.errors import UsageError, first_line
 from memarch.files import write_atomically
 from memarch.text.curves.caches import Reader, cache_bytes, cache_dtype
 from memarch.text.curves.eviction import Eviction, evicting, least_kept, make_press, why_unsupported
 from memarch.text.curves.prompts import Prompt, choose
 from memarch.text.curves.settings import FULL, Policy
-from memarch.text.digests import digest, fingerprint
 from memarch.text.local import LocalModel
 from memarch.units import format_bytes
 

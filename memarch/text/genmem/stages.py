@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
+from memarch.digests import fingerprint
 from memarch.files import write_atomically
-from memarch.text.digests import fingerprint
 
 WIRING = "batching inputs pipeline"
 TRAINING = f"{WIRING} addresses examples policy prompts seeding tasks training"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from memarch.digests import digest
 from memarch.errors import require_between
-from memarch.text.digests import digest
 from memarch.text.models import Messages
 from memarch.text.problems.grading import Grader
 

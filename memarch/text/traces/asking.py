@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from memarch.text.digests import digest
+from memarch.digests import digest
 from memarch.text.models import LanguageModel, Messages, PromptTooLong, Reply, Request
 from memarch.text.problems.problem import Prompt
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
+from memarch.digests import digest
 from memarch.errors import UsageError
 from memarch.results.panels import grouped
-from memarch.text.digests import digest
 from memarch.text.models import LanguageModel, Reply
 from memarch.text.problems.grading import Grade, failed, grade
 from memarch.text.problems.judge import judge_answers

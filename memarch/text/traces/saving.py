@@ -7,9 +7,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from memarch.digests import digest, fingerprint
 from memarch.files import write_atomically
 from memarch.results.extras import Extra
-from memarch.text.digests import digest, fingerprint
 from memarch.text.models import LanguageModel
 from memarch.text.problems.generation import TASKS
 from memarch.text.recording import save_results

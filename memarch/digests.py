@@ -1,4 +1,4 @@
-"""Names for data and for code. Seeds and the files of cached replies come from them."""
+"""Short names for data and code. Job ids, seeds and the names of stored files come from them."""
 
 import ast
 import hashlib
