@@ -1,16 +1,12 @@
-"""python -m benchmarks.update_atlas DIR: add a run's jobs to the atlas, and redraw its figure."""
+"""python -m benchmarks.update_atlas DIR: add a run's jobs to the atlas's table."""
 
 import argparse
 from pathlib import Path
 
-from memarch.results import ranking
-from memarch.results.atlas import is_preview, read_atlas, update_atlas
-from memarch.results.leaderboard import leaderboard
-from memarch.results.panels import build_panels
+from memarch.results.atlas import update_atlas
 from memarch.results.records import read_records
 
-ROOT = Path(__file__).parents[1]
-TABLE, FIGURE = ROOT / "benchmarks/atlas/results.csv", ROOT / "docs/images/atlas.png"
+TABLE = Path(__file__).parent / "atlas/results.csv"
 
 
 def main() -> None:
@@ -18,11 +14,10 @@ def main() -> None:
     parser.add_argument("directory", type=Path)
     records = read_records(parser.parse_args().directory)
     for record in records:
-        if record.status == "failed" or "layer." in record.columns["variant"]:
+        own = [key for key in ("layer.", "train.lr") if key in record.columns["variant"]]
+        if record.status == "failed" or own:
             parser.error(f"{record.columns['layer']} failed, or ran with options of its own")
     update_atlas(TABLE, records)
-    if full := [panel for panel in build_panels(read_atlas(TABLE)) if not is_preview(panel)]:
-        FIGURE.write_bytes(ranking.render({panel: leaderboard(panel) for panel in full}))
 
 
 if __name__ == "__main__":
