@@ -68,6 +68,7 @@ class TTTEndToEnd(Memory):
         ),
         cost="Each mini-batch is a backward pass through the head, differentiated again.",
         formats=("tokens",),
+        shapes=({"mini_batch": 8},),
     )
 
     def __init__(
