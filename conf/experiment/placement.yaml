@@ -14,3 +14,8 @@ hydra:
       seed: 0,1,2
       budget: 1KiB,4KiB,16KiB
       +panel: recall,corrections
+    grids:
+      - +panel: recall
+      # The one budget at which corrections are published.
+      - +panel: corrections
+        budget: 4KiB

@@ -1,5 +1,6 @@
 """ranking.png: every layer on a line of its own, with a mark and an interval for each budget."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from itertools import cycle
@@ -21,6 +22,7 @@ LINE, LABELS, PLOT, MARGIN, ABOVE, BELOW = 0.145, 1.55, 2.7, 0.25, 0.8, 0.65
 COLUMNS = 2
 DOUBTS = {"still_improving", "seeds_disagree", "seeds_lost", "at_chance"}
 """Flags that say a result may understate or flatter the layer."""
+Styles = dict[int | None, dict[str, Any]]
 
 
 def render(boards: Boards, picked: Sequence[str] = ()) -> bytes:
@@ -30,18 +32,30 @@ def render(boards: Boards, picked: Sequence[str] = ()) -> bytes:
     rows = [panels[start : start + COLUMNS] for start in range(0, len(panels), COLUMNS)]
     heights = [ABOVE + LINE * (max(len(orders[p]) for p in row) + 1) + BELOW for row in rows]
     width, height = len(rows[0]) * (LABELS + PLOT + MARGIN), sum(heights)
+    styles = _styles(panels)
     with house_style():
         figure, top = Figure(figsize=(width, height)), height
         for row, row_height in zip(rows, heights, strict=True):
             for column, panel in enumerate(row):
                 left, tall = column * (LABELS + PLOT + MARGIN), LINE * (len(orders[panel]) + 1)
                 box = (left + LABELS) / width, (top - ABOVE - tall) / height, PLOT / width
-                _draw(figure.add_axes((*box, tall / height)), panel, orders[panel], picked)
+                axes = figure.add_axes((*box, tall / height))
+                _draw(axes, panel, orders[panel], picked, styles)
                 title = textwrap.fill(shortened(panel.title, 140), 70)
                 place = {"transform": figure.dpi_scale_trans, "va": "top", "weight": "bold"}
                 figure.text(left + 0.1, top - 0.12, title, place, size=7.5)
             top -= row_height
         return encoded(figure)
+
+
+def _styles(panels: Sequence[Panel]) -> Styles:
+    """A budget keeps its mark from panel to panel."""
+    budgets = {series.budget for panel in panels for series in panel.series if series.scored}
+    rising = sorted(budgets, key=lambda budget: budget or math.inf)
+    return {
+        budget: {"color": colour, "marker": marker, "markersize": 3.6, "linestyle": ""}
+        for budget, colour, marker in zip(rising, cycle(COLOURS), cycle(MARKERS))
+    }
 
 
 def _best_first(panel: Panel, standings: list[Standing]) -> dict[str, list[Standing]]:
@@ -57,13 +71,14 @@ def _best_first(panel: Panel, standings: list[Standing]) -> dict[str, list[Stand
 
 
 def _draw(
-    axes: Axes, panel: Panel, layers: dict[str, list[Standing]], picked: Sequence[str]
+    axes: Axes,
+    panel: Panel,
+    layers: dict[str, list[Standing]],
+    picked: Sequence[str],
+    styles: Styles,
 ) -> None:
-    budgets = sorted({s.budget for s in panel.series if s.scored}, key=lambda b: (b is None, b))
-    styles: dict[int | None, dict[str, Any]] = {
-        budget: {"color": colour, "marker": marker, "markersize": 3.6, "linestyle": ""}
-        for budget, colour, marker in zip(budgets, cycle(COLOURS), cycle(MARKERS))
-    }
+    scored = {series.budget for series in panel.series if series.scored}
+    styles = {budget: style for budget, style in styles.items() if budget in scored}
     for line, (label, standings) in enumerate(layers.items()):
         if label in picked:
             axes.axhspan(line - 0.5, line + 0.5, color="#ffe9a8", linewidth=0)
