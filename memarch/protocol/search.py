@@ -20,6 +20,8 @@ from memarch.protocol.trainer import Training, train
 
 CLEAR_GAIN = 0.005
 """The best rate counts as at the grid's edge only if it beats its neighbour by this much."""
+FIRST_SIGN = 0.02
+"""A pilot that is closer to chance than this has not begun to learn, and its rank is noise."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ def select(
 
     pilot = replace(job, seed=0, train=replace(job.train, steps=job.search.pilot))
     pilot_task = dict(zip(job.lessons(), pilot.lessons(), strict=True))[task]
-    trials = _Trials(pilot, pilot_task, device, checkpoints.pilots)
+    noise = pilot_task.chance() + FIRST_SIGN
+    trials = _Trials(pilot, pilot_task, device, checkpoints.pilots, tied_below=noise)
     middle = rates.pop((len(rates) - 1) // 2)
     with checkpoints.pilots_lock():
         for shape, fit in fits:
@@ -113,12 +116,13 @@ class _Trials:
     checkpoints: Path | None
     report: Callable[[float], None] = lambda share: None
     planned: int = 1
+    tied_below: float = 0.0
     candidates: list[Candidate] = field(default_factory=list)
     model: Backbone = field(init=False)
 
     @property
     def best(self) -> Candidate:
-        return max(self.candidates, key=_merit)
+        return max(self.candidates, key=lambda candidate: _merit(candidate, self.tied_below))
 
     def run(self, shape: Shape, fit: Fit, rate: float) -> None:
         def report_share(share: float) -> None:
@@ -146,9 +150,9 @@ def _fitting_shapes(job: Job, task: Task) -> list[tuple[Shape, Fit]]:
     return fits
 
 
-def _merit(candidate: Candidate) -> float:
+def _merit(candidate: Candidate, least: float = 0.0) -> float:
     accuracy = candidate.training.accuracy
-    return -1.0 if accuracy is None else accuracy
+    return -1.0 if accuracy is None else max(accuracy, least)
 
 
 def _checkpoint_name(job: Job, task: Task, shape: Shape, rate: float) -> str:

@@ -272,6 +272,19 @@ def test_a_pilot_search_is_shared_by_seeds_and_only_its_winner_is_trained_in_ful
     assert trained == [*pilots, (1, 4, 0.03, 2), (2, 4, 0.03, 2)]
 
 
+@pytest.mark.parametrize(("gain", "chosen"), [(0.001, ({}, 0.01)), (0.1, ({"heads": 2}, 0.03))])
+def test_pilots_at_chance_leave_the_default_shape_and_the_middle_rate(monkeypatch, gain, chosen):
+    def scored(model, plan, task, rate, *_):
+        lead = model.memories[0].key.heads + 10 * rate
+        return Training(validation=[(1, task.chance() + gain * lead)])
+
+    monkeypatch.setattr(search, "train", scored)
+    settings = SearchSettings(lr=[0.003, 0.01, 0.03], shapes=True, pilot=2)
+    plan = job(budget=2048, search=settings, shapes=[{"heads": 2}])
+    best = search.select(plan, SHORT, CPU, search.Checkpoints()).best
+    assert (best.shape, best.rate) == chosen
+
+
 def test_seeds_that_run_at_once_train_each_pilot_once(monkeypatch, tmp_path):
     trained = []
 
