@@ -1,5 +1,6 @@
 """The atlas's presets, and a user's layer among its results."""
 
+import csv
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +10,14 @@ import pytest
 from omegaconf import OmegaConf
 
 import memarch
+from benchmarks import atlas_figures, check_atlas
 from memarch.cli import main
 from memarch.errors import UsageError
 from memarch.layers.registry import layer_class
 from memarch.results import atlas, placement
 from memarch.results.leaderboard import leaderboard
 from memarch.results.panels import build_panels
+from memarch.results.records import read_records
 from memarch.sweep import hydra_app
 from tests.results.making import flat, lines_of, stored
 from tests.sweep.conftest import plugin_source
@@ -38,6 +41,11 @@ def published(tmp_path, monkeypatch):
     atlas.update_atlas(path, [replace(r, job_id=str(n)) for n, r in enumerate(records)])
     monkeypatch.setattr(atlas, "shipped", lambda: path)
     return path
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return atlas.read_atlas(atlas.shipped())
 
 
 @pytest.fixture
@@ -127,7 +135,7 @@ def test_the_atlas_preset_has_every_layer_in_a_format_that_it_takes():
 def test_the_presets_for_one_layer_plan_the_atlass_own_jobs(planned):
     jobs = {plan.job_id for plan in planned("+experiment=atlas", "layer=gla", "seed=1")}
     for arguments, count in [
-        (["+experiment=placement", "layer=gla"], 6),
+        (["+experiment=placement", "layer=gla"], 4),
         (["+experiment=preview", "layer=gla"], 1),
         (["+experiment=placement", "+panel=recall_tokens", "layer=gla", "budget=16KiB"], 1),
     ]:
@@ -136,16 +144,61 @@ def test_the_presets_for_one_layer_plan_the_atlass_own_jobs(planned):
         assert own <= jobs
 
 
-def test_a_plug_ins_preview_finds_its_peers_in_the_shipped_atlas(planned, tmp_path):
+def test_a_plug_ins_preview_finds_its_peers_in_the_shipped_atlas(planned, shipped, tmp_path):
     (tmp_path / "mine.py").write_text(plugin_source())
     plan, *_ = planned("--plugin", "mine.py", "+experiment=preview", "layer=running_sum")
     record = replace(flat(0.5), columns=plan.columns(), rows=plan.job.cells())
-    [panel] = build_panels(placement.peers_of(record, atlas.read_atlas(atlas.shipped())))
+    [panel] = build_panels(placement.peers_of(record, shipped))
     cards = {name: layer_class(name).card for name in memarch.list_layers()}
     comparable = {
         n for n, card in cards.items() if card.update == "online" and "events" in card.formats
     }
     assert {standing.series.layer for standing in leaderboard(panel)} == comparable
+
+
+def test_every_job_of_a_placement_has_peers_in_the_shipped_atlas(planned, shipped):
+    for plan in planned("+experiment=placement", "layer=gla", "seed=0"):
+        record = replace(flat(0.5), columns=plan.columns(), rows=plan.job.cells())
+        peers = placement.peers_of(replace(record, axes=list(record.rows[0])), shipped)
+        assert {peer.columns["protocol"] for peer in peers} == {"train.steps=1000"}
+        assert sum(peer.columns["budget_bytes"] == plan.job.budget for peer in peers) > 3
+
+
+def test_every_layer_has_searched_scores_on_three_seeds(shipped):
+    panels = [panel for panel in build_panels(shipped) if not atlas.is_preview(panel)]
+    ranked = [s for panel in panels for s in leaderboard(panel) if s.recall]
+    assert {standing.series.layer for standing in ranked} == set(memarch.list_layers())
+    assert {standing.seeds for standing in ranked} == {3}
+
+
+def test_a_rows_columns_plan_its_job_again(planned):
+    with atlas.shipped().open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    kinds = {(r["task"], r["format"], r["update"], r["variant"]): r for r in rows}
+    for row in kinds.values():
+        [plan] = planned(*check_atlas.overrides(row))
+        columns = {name: str(value) for name, value in plan.columns().items() if value is not None}
+        assert columns.items() <= row.items()
+        assert any(
+            {(a, str(v)) for a, v in cell.items()} <= row.items() for cell in plan.job.cells()
+        )
+
+
+def test_a_rerun_row_agrees_until_the_table_is_wrong(run, published, tmp_path, capsys):
+    assert run("layer=sliding_window", "budget=1KiB", "backend=torch", "out=tiny").code == 0
+    published.unlink()
+    atlas.update_atlas(published, read_records(tmp_path / "tiny"))
+    assert check_atlas.main(["2"]) == 0
+    table = pd.read_csv(published)
+    table.assign(accuracy=table.accuracy + 0.001).to_csv(published, index=False)
+    assert check_atlas.main(["2"]) == 1
+    assert capsys.readouterr().out.endswith("they differ\n")
+
+
+def test_the_findings_tables_are_the_shipped_atlass(shipped):
+    page = (Path(__file__).parents[2] / "docs/findings.md").read_text("utf-8")
+    assert atlas_figures.cost_table(shipped) in page
+    assert atlas_figures.length_table(shipped) in page
 
 
 def test_the_gpu_preset_runs_at_a_tiny_size(run, tmp_path):
