@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from memarch.errors import UsageError
 from memarch.results.atlas import update_atlas
 from memarch.results.records import read_records
 
@@ -17,7 +18,10 @@ def main() -> None:
         own = [key for key in ("layer.", "train.lr") if key in record.columns["variant"]]
         if record.status == "failed" or own:
             parser.error(f"{record.columns['layer']} failed, or ran with options of its own")
-    update_atlas(TABLE, records)
+    try:
+        update_atlas(TABLE, records)
+    except UsageError as refusal:
+        parser.error(str(refusal))
 
 
 if __name__ == "__main__":

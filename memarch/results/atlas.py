@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from memarch.errors import UsageError
 from memarch.files import write_atomically
 from memarch.results.panels import Panel, grouped
 from memarch.results.records import Record
@@ -26,6 +27,7 @@ ROW_COLUMNS = (
 )
 TEXT = ("shape", "flags", "reason")
 DECIMALS = 4
+MACHINE = ("hardware", "versions")
 JOB = ["protocol", "task", "format", "layer", "budget_bytes", "seed"]
 
 
@@ -35,7 +37,7 @@ def shipped() -> Path:
 
 def read_atlas(path: Path) -> list[Record]:
     """Without per-episode scores, so they can be ranked and drawn but not paired."""
-    about = json.loads(path.with_name("about.json").read_text("utf-8"))
+    about = {name: value for name, value in _about(path).items() if name != "elsewhere"}
     table = pd.read_csv(path).convert_dtypes()
     rows = [
         {name: value for name, value in row.items() if value is not None}
@@ -49,13 +51,19 @@ def update_atlas(path: Path, records: Sequence[Record]) -> None:
     """Add these jobs. Each replaces the rows of the same job, and all other rows stay."""
     table = pd.DataFrame(result_rows(records)).reindex(columns=[*JOB_COLUMNS, *AXES, *ROW_COLUMNS])
     table = table.round(dict.fromkeys(("accuracy", "chance", "no_memory"), DECIMALS))
+    about = {name: getattr(records[-1], name) for name in ("finished", *MACHINE)}
     if path.exists():
-        old = pd.read_csv(path)
+        old, about = pd.read_csv(path), _about(path) | {"finished": about["finished"]}
+        _check_fits(table, old)
         kept = old[~_jobs(old).isin(_jobs(table))]
         table = pd.concat([part.astype(object) for part in (kept, table)])
     table = table.convert_dtypes().sort_values([*JOB, *AXES])
     write_atomically(path, table.to_csv(index=False, lineterminator="\n"))
-    about = {name: getattr(records[-1], name) for name in ("finished", "hardware", "versions")}
+    for record in records:
+        machine = {name: getattr(record, name) for name in MACHINE}
+        entry = {"layer": record.columns["layer"], **machine}
+        if not machine.items() <= about.items() and entry not in about.get("elsewhere", []):
+            about.setdefault("elsewhere", []).append(entry)
     write_atomically(path.with_name("about.json"), json.dumps(about, indent=2) + "\n")
 
 
@@ -71,6 +79,26 @@ def search_settings(records: Iterable[Record]) -> set[str]:
 
 def is_preview(panel: Panel) -> bool:
     return not any("search." in series.variant for series in panel.series)
+
+
+def _about(path: Path) -> dict[str, Any]:
+    """The machine of the first rows. `elsewhere` lists the layers with rows from another."""
+    return json.loads(path.with_name("about.json").read_text("utf-8"))
+
+
+def _check_fits(new: pd.DataFrame, old: pd.DataFrame) -> None:
+    """A job must have its panel's recipe and cells, or it would replace rows with lesser ones."""
+    panel, recipe = ["protocol", "task", "format", "update"], ["variant", "state_dtype"]
+
+    def rows(table: pd.DataFrame) -> set[tuple[Any, ...]]:
+        columns = table[[*recipe, "protocol_version", *AXES]].astype(object)
+        return set(columns.where(columns.notna(), None).itertuples(index=False, name=None))
+
+    published = {key: rows(table) for key, table in old.groupby(panel)}
+    for key, job in new.groupby([*panel, "layer", "budget_bytes", "seed"], dropna=False):
+        if published.get(key[: len(panel)], rows(job)) != rows(job):
+            name = key[len(panel)]
+            raise UsageError(f"{name} ran with other settings or cells than its panel in the atlas")
 
 
 def _jobs(table: pd.DataFrame) -> pd.Index:

@@ -1,6 +1,7 @@
 """The atlas's presets, and a user's layer among its results."""
 
 import csv
+import json
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from memarch.results.leaderboard import leaderboard
 from memarch.results.panels import build_panels
 from memarch.results.records import read_records
 from memarch.sweep import hydra_app
-from tests.results.making import flat, lines_of, stored
+from tests.results.making import ONE_CELL, flat, lines_of, stored
 from tests.sweep.conftest import plugin_source
 
 SEARCHED = "search.pilot=200 train.steps=1000"
@@ -73,6 +74,23 @@ def test_the_table_gives_back_the_leaderboard_and_a_rerun_replaces_only_its_rows
     assert lines(atlas.read_atlas(path)) == lines(records)
     atlas.update_atlas(path, [again := flat(0.25, "a", None, 1)])
     assert lines(atlas.read_atlas(path)) == lines([records[0], again, records[2]])
+
+
+def test_a_lesser_job_cannot_replace_published_rows(published):
+    before = published.read_bytes()
+    unsearched = made(0.5, "low", variant="train.steps=1000", protocol="train.steps=1000")
+    for record in (unsearched, flat(0.5, "low", grid=ONE_CELL)):
+        with pytest.raises(UsageError, match="low ran with other settings or cells"):
+            atlas.update_atlas(published, [record])
+    assert published.read_bytes() == before
+
+
+def test_rows_from_another_machine_do_not_relabel_the_rest(published):
+    before = atlas.read_atlas(published)[0].hardware
+    atlas.update_atlas(published, [replace(made(0.5, "new"), hardware={"cpu": "other"})])
+    about = json.loads(published.with_name("about.json").read_text("utf-8"))
+    assert about["hardware"] == atlas.read_atlas(published)[0].hardware == before
+    assert [(e["layer"], e["hardware"]) for e in about["elsewhere"]] == [("new", {"cpu": "other"})]
 
 
 def test_a_preview_meets_only_runs_of_its_length_and_prints_the_full_command(
