@@ -40,7 +40,10 @@ def draw(records: Sequence[Record]) -> None:
     apart = [
         r for r in records if r.columns["format"] != "events" or r.columns["update"] != "online"
     ]
-    curves = events_panel([r for r in records if r.columns["layer"] in DRAWN], "recall", FULL)
+    drawn = [r for r in records if r.columns["layer"] in DRAWN]
+    # Attention is the ceiling. With its budgets, the curves would be held at the largest one.
+    drawn = [r for r in drawn if r.columns["layer"] != "attention" or not r.columns["budget_bytes"]]
+    curves = events_panel(drawn, "recall", FULL)
     for name, image in {
         "atlas": ranking.render(leaderboards(headline)),
         "atlas_apart": ranking.render(leaderboards(build_panels(apart))),
@@ -66,7 +69,7 @@ def cost_table(records: Sequence[Record]) -> str:
             *(flops(layer, column) for column in ("write_flops", "read_flops")),
         ]
         for layer in recall
-        if layer in TABULATED and layer in corrections
+        if layer in TABULATED
     )
     return _markdown(["Layer", "New facts", "Corrections", "FLOPs a write", "FLOPs a read"], rows)
 
