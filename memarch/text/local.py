@@ -1,6 +1,7 @@
 """A Hugging Face model that runs in this process."""
 
 from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -162,18 +163,20 @@ class LocalModel(LanguageModel):
         rows = [
             (torch.tensor(p, device=self.device), g) for p, g in zip(prompts, gaps, strict=True)
         ]
-        start = 1 if encoder else width
+        tokens = torch.stack([pad(row, gap, value=filler) for row, gap in rows])
+        mask = torch.stack([pad(torch.ones_like(row), gap) for row, gap in rows])
+        start, sampler = 1 if encoder else width, Sampler(requests)
         limits = torch.tensor([start + r.max_tokens for r in requests], device=self.device)
-        prefilled = self.plain_kv and min(map(len, prompts)) > 1
-        output = self.network.generate(
-            input_ids=torch.stack([pad(row, gap, value=filler) for row, gap in rows]),
-            attention_mask=torch.stack([pad(torch.ones_like(row), gap) for row, gap in rows]),
+        options = {"eos_token_id": stops or None, "pad_token_id": filler}
+        generate = partial(self.network.generate, logits_processor=[sampler], **options)
+        if self.plain_kv and min(map(len, prompts)) > 1:
+            cache = self._prefill(prompts, width)
+            return _write_shrinking(generate, tokens, mask, cache, sampler, limits, stops)
+        output = generate(
+            input_ids=tokens,
+            attention_mask=mask,
             max_new_tokens=max(request.max_tokens for request in requests),
-            eos_token_id=stops or None,
-            pad_token_id=filler,
-            logits_processor=[Sampler(requests)],
             stopping_criteria=[lambda tokens, _scores, **_: tokens.shape[1] >= limits],
-            **({"past_key_values": self._prefill(prompts, width)} if prefilled else {}),
         )
         return output[:, start:].tolist()
 
@@ -259,6 +262,44 @@ class Sampler:
                 uniform = torch.rand(scores.shape[1], generator=self.generators[row])
                 scores[row] -= temperature * (-uniform.log()).log().to(scores.device)
         return scores
+
+    def keep(self, rows: list[int]) -> None:
+        self.temperatures = [self.temperatures[row] for row in rows]
+        self.generators = [self.generators[row] for row in rows]
+
+
+def _write_shrinking(
+    generate: Callable[..., Tensor],
+    tokens: Tensor,
+    mask: Tensor,
+    cache: DynamicCache,
+    sampler: Sampler,
+    limits: Tensor,
+    stops: list[int],
+) -> list[list[int]]:
+    """A reply that has ended leaves the batch, so that one long reply does not hold up the rest."""
+    start, rows = tokens.shape[1], torch.arange(len(tokens), device=tokens.device)
+    written: dict[int, list[int]] = {}
+
+    def ended(tokens: Tensor) -> Tensor:
+        return torch.isin(tokens[:, -1], rows.new_tensor(stops)) | (tokens.shape[1] >= limits[rows])
+
+    while len(rows):
+        tokens = generate(
+            input_ids=tokens,
+            attention_mask=pad(mask[rows], (0, tokens.shape[1] - start), value=1),
+            past_key_values=cache,
+            max_new_tokens=int(limits.max()) - tokens.shape[1],
+            stopping_criteria=[
+                lambda tokens, _scores, **_: ended(tokens).any().expand(len(tokens))
+            ],
+        )
+        written.update(zip(rows.tolist(), tokens[:, start:].tolist(), strict=True))
+        going = (~ended(tokens)).nonzero()[:, 0]
+        rows, tokens = rows[going], tokens[going]
+        cache.batch_select_indices(going)
+        sampler.keep(going.tolist())
+    return list(written.values())
 
 
 def revision(name: str) -> str | None:
