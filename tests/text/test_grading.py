@@ -25,7 +25,10 @@ def graded(grader, text, references, finish="stop"):
         ("Final Answer: [ ]", "a", (0, 0, None)),
         ("Final Answer: [a]\nFinal Answer: [b]", "b", (1, 1, None)),
         ("Final Answer: [a]\nHope that helps.", "a", (0, 0, "malformed")),
-        ("Final Answer: [a] or [b]", "a", (0, 0, "malformed")),
+        ("Final Answer: [a]. No other node points to it.", "a", (1, 1, None)),
+        ("**Final Answer:** [a]", "a", (1, 1, None)),
+        ("Final Answer: [a] or [b]", "a", (0, 0, None)),
+        ("Final Answer: a", "a", (0, 0, "malformed")),
         ("There are none.", "", (0, 0, "malformed")),
     ],
 )
@@ -67,7 +70,7 @@ def test_token_f1_and_exact_match_equal_squads():
     squad = pytest.importorskip("transformers.data.metrics.squad_metrics")
     random, pool = (
         Random(0),
-        ["The", "a", "cat", "Cat,", "cat's", "3.5", "-", "theatre", "Zoë", "an"],
+        ["The", "a", "cat", "Cat,", "cat's", "35", "-", "theatre", "Zoë", "an"],
     )
 
     def phrase():
@@ -95,25 +98,37 @@ def test_token_f1_by_hand(said, gold, f1):
 
 
 @pytest.mark.parametrize(
-    ("text", "letter"),
+    "pair",
     [
-        ("B", "B"),
-        ("(C) the mill", "C"),
-        ("A guess: the correct answer is (D).", "D"),
-        ("The answer is B because of the mill.", "B"),
-        ("Answer: A\nNo, wait. Answer: **B**", "B"),
-        ("A mill is mentioned.", None),
-        ("The answer is a mill.", None),
+        *("-5 5", "−5 5", "-$5 $5", "15 1.5", "1,5 15", ".5 5", "-.5 .5", "1/2 12", "3:45 345"),
+        *("10-12 1012", "<5 >5", "3.10 3.1", "2.0.1 2.1", "C++ C", "C# C", "A+ A-", "कि का"),
     ],
 )
-def test_multiple_choice(text, letter):
-    assert Choice().parse(text) == letter
+def test_in_a_users_file_a_mark_that_changes_the_answer_counts(pair):
+    one, other = pair.split()
+    assert graded(FreeText(), one, [other]) == graded(FreeText(), other, [one]) == (0, 0, None)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    ["5. 5", "**-5** −5", "1,000 1000", "5.0 5", "$5 5", "(1.5) 1.5", "10–12 10-12", "B-52 B52"],
+)
+def test_in_a_users_file_a_mark_that_changes_nothing_is_ignored(pair):
+    one, other = pair.split()
+    assert graded(FreeText(), one, [other]) == (1, 1, None)
 
 
 def test_a_right_answer_scores_zero_if_cut_off_or_filtered():
     assert graded(FreeText(), "yes", ["yes"], "length") == (0, 0, "cut_off")
     assert graded(FreeText(), "yes", ["yes"], "filtered") == (0, 0, "filtered")
     assert graded(FreeText(), " \n", ["yes"]) == (0, 0, "malformed")
+
+
+def test_a_benchmark_that_scores_cut_off_replies_still_counts_those_without_an_answer():
+    choice = Choice(scores_cut_off=True)
+    assert graded(choice, "B, because the", ["B"], "length") == (1, None)
+    assert graded(choice, "Let me see", ["B"], "length") == (0, "cut_off")
+    assert graded(choice, "B", ["B"], "filtered") == (0, "filtered")
 
 
 def test_votes():

@@ -1,24 +1,24 @@
 """Graders: each reads an answer out of a reply, scores it, and can take a vote of several."""
 
 import re
-import string
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any, ClassVar
 
 from memarch.text.models import Reply
+from memarch.text.problems import measures
+from memarch.text.problems.choices import read_choice
 
 FAILURES = ("malformed", "cut_off", "filtered")
-ARTICLES = re.compile(r"\b(a|an|the)\b")
-# Chinese and Japanese have no spaces, so each of their characters counts as a token.
-UNSPACED = re.compile("([\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff])")
 
 
+@dataclass(frozen=True, kw_only=True)
 class Grader(ABC):
+    scores_cut_off: bool = False
+    """Most benchmarks stop a reply at a limit, and score what it has said by then."""
     metrics: ClassVar[tuple[str, ...]]
     """The first is the headline."""
 
@@ -42,12 +42,13 @@ class Grade:
 
 
 def grade(grader: Grader, reply: Reply, references: Sequence[str]) -> Grade:
-    """A reply that is cut off, filtered or malformed scores zero, whatever it holds."""
-    if reply.finish != "stop":
-        return failed(grader, "cut_off" if reply.finish == "length" else "filtered")
-    answer = grader.parse(reply.text) if reply.text.strip() else None
-    if answer is None:
-        return failed(grader, "malformed")
+    """A reply that is filtered, malformed or, for most graders, cut off scores zero."""
+    if reply.finish == "filtered":
+        return failed(grader, "filtered")
+    whole = reply.finish == "stop"
+    readable = reply.text.strip() and (whole or grader.scores_cut_off)
+    if not readable or (answer := grader.parse(reply.text)) is None:
+        return failed(grader, "malformed" if whole else "cut_off")
     return Grade(grader.score(answer, references), answer)
 
 
@@ -70,12 +71,13 @@ class SetGrader(Grader):
 
 @dataclass(frozen=True)
 class NodeSet(SetGrader):
-    """GraphWalks: the reply ends in `Final Answer: [a, b]`."""
+    """GraphWalks: the last line holds `Final Answer: [a, b]`."""
 
     def parse(self, text: str) -> frozenset[str] | None:
         last_line = text.rstrip().rpartition("\n")[2]
-        found = re.search(r"Final Answer:\s*\[([^\[\]]*)\][\s.*`]*$", last_line)
-        return frozenset(filter(None, map(str.strip, found[1].split(",")))) if found else None
+        if not (found := re.search(r"Final Answer:.*?(\[.*\])", last_line)):
+            return None
+        return frozenset(filter(None, map(str.strip, found[1].strip("[]").split(","))))
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,17 @@ class Mentions(SetGrader):
     def score(self, answer: frozenset[str], references: Sequence[str]) -> dict[str, float]:
         found = len(answer.intersection(references)) / len(references)
         return super().score(answer, references) | {"found": found}
+
+
+@dataclass(frozen=True)
+class Labels(SetGrader):
+    """BABILong: the answer is every label that the reply's first sentence contains."""
+
+    labels: tuple[str, ...]
+
+    def parse(self, text: str) -> frozenset[str]:
+        sentence = re.split(r"\.|<context>|<example>", text.lower())[0]
+        return frozenset(label for label in self.labels if label in sentence)
 
 
 @dataclass(frozen=True)
@@ -122,49 +135,66 @@ class Substrings(Grader):
     metrics: ClassVar[tuple[str, ...]] = ("found",)
 
     def parse(self, text: str) -> str:
-        return _plain(text)
+        return measures.plain(text)
 
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
-        hits = [_plain(reference) in answer for reference in references]
+        hits = [measures.plain(reference) in answer for reference in references]
         return {"found": float(any(hits)) if self.any_one else sum(hits) / len(hits)}
 
     def vote(self, answers: Sequence[str]) -> str:
         if self.any_one:
-            return _most_common_wording(answers)
+            return FreeText().vote(answers)
         # Whole sentences seldom agree, but the values in them do.
         return " ".join(sorted(_in_most([frozenset(re.findall(r"[\w-]+", a)) for a in answers])))
 
 
 @dataclass(frozen=True)
 class FreeText(Grader):
-    """SQuAD's token F1 and exact match, against the best of the references."""
+    """A part of the reply, measured against the best of the references once both are normalised."""
 
-    metrics: ClassVar[tuple[str, ...]] = ("token_f1", "exact_match")
+    metrics: tuple[str, ...] = ("token_f1", "exact_match")  # type: ignore[misc]
+    """Functions of `measures`."""
+    # A function's repr holds its address, and a grader's repr identifies stored results.
+    normalised: Callable[[str], str] = field(default=measures.words_and_numbers, repr=False)
+    part: Callable[[str], str | None] = field(default=str.strip, repr=False)
 
-    def parse(self, text: str) -> str:
-        return text.strip()
+    def parse(self, text: str) -> str | None:
+        return self.part(text)
 
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
-        said, golds = _tokens(answer), [_tokens(reference) for reference in references]
-        f1 = max(
-            2 * (Counter(said) & Counter(gold)).total() / (len(said) + len(gold)) for gold in golds
-        )
-        return {"token_f1": f1, "exact_match": float(said in golds)}
+        said, golds = self.normalised(answer), [*map(self.normalised, references)]
+        return {m: max(getattr(measures, m)(said, gold) for gold in golds) for m in self.metrics}
 
     def vote(self, answers: Sequence[str]) -> str:
-        return _most_common_wording(answers)
+        votes = Counter(map(self.normalised, answers))
+        return max(answers, key=lambda answer: votes[self.normalised(answer)])
+
+
+@dataclass(frozen=True)
+class Classes(Grader):
+    """LongBench's classification: the classes named on the first line share one point."""
+
+    classes: tuple[str, ...] = ()
+    metrics: ClassVar[tuple[str, ...]] = ("class_share",)
+
+    def parse(self, text: str) -> frozenset[str]:
+        return frozenset(name for name in self.classes if name in measures.first_line(text))
+
+    def score(self, answer: frozenset[str], references: Sequence[str]) -> dict[str, float]:
+        # A class whose name lies within the right one is no second guess.
+        guesses = [1 + sum(name not in gold for name in answer) for gold in answer & {*references}]
+        return {"class_share": 1 / min(guesses) if guesses else 0.0}
 
 
 @dataclass(frozen=True)
 class Choice(Grader):
-    """The letter of an option: the last one that is declared the answer, or the reply's start."""
+    """The letter of one of the options."""
 
+    options: tuple[str, ...] = ("",) * 4
     metrics: ClassVar[tuple[str, ...]] = ("exact_match",)
 
     def parse(self, text: str) -> str | None:
-        declared = re.findall(r"(?i:answer(?: is)?)[\s:*(]+([A-D])\b", text)
-        leading = re.match(r"[\s*(]*([A-D])(?:[).:*\n]|\s*$)", text)
-        return declared[-1] if declared else leading[1] if leading else None
+        return read_choice(text, self.options)
 
     def score(self, answer: str, references: Sequence[str]) -> dict[str, float]:
         return {"exact_match": float(answer in references)}
@@ -173,23 +203,3 @@ class Choice(Grader):
 def _in_most(answers: Sequence[frozenset[str]]) -> frozenset[str]:
     votes = Counter(element for answer in answers for element in answer)
     return frozenset(element for element, count in votes.items() if 2 * count > len(answers))
-
-
-def _most_common_wording(answers: Sequence[str]) -> str:
-    votes = Counter(map(_tokens, answers))
-    return max(answers, key=lambda answer: votes[_tokens(answer)])
-
-
-def _plain(text: str) -> str:
-    """An accent is one character or two, depending on the program that saved it."""
-    return unicodedata.normalize("NFC", text).lower()
-
-
-def _tokens(text: str) -> tuple[str, ...]:
-    """An answer such as "A" or "?" would vanish, and equal any other that does; it is kept."""
-    plain = _plain(text)
-    bare = "".join(
-        c for c in plain if c not in string.punctuation and unicodedata.category(c)[0] != "P"
-    )
-    spaced = UNSPACED.sub(r" \1 ", bare)
-    return tuple(ARTICLES.sub(" ", spaced).split() or spaced.split() or plain.split())

@@ -1,0 +1,84 @@
+import pytest
+
+from memarch.text.problems.choices import read_choice
+
+OPTIONS = ["the mill", "the barn", "A mill by the river", "1.5"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *("B", '"B"', "'B'.", "“B”", "b", "(b)", "b) the barn", "[B]", "**B**", "`B`", "B.", ": B"),
+        *(r"\boxed{B}", r"$\boxed{\text{B}}$", r"So \[ \boxed{\textbf{(B)}} \]"),
+        *("<answer>B</answer>", '{"answer": "B"}', "答案是B。", "答案：（B）", "Option B"),
+        "The correct option is B.",
+        "The correct answer is (B)",
+        "The answer is b.",
+        "The answer to this question is most likely option B.",
+        "Answer:\n\nB",
+        "I would choose B, since A is too far.",
+        "I think it's B.",
+        "B is correct, and A is not.",
+        "B because the mill burnt down.",
+        "A guess: the correct answer is (B).",
+        "The barn.",
+        "She hid it in the barn.",
+        "It is not the mill but the barn.",
+        "The answer is not A. It is B.",
+        "The answer is B, not C.",
+        "Is the answer A? No. The answer is B.",
+        "A is wrong, so the answer is B.",
+        "Since it is not A, the answer is B.",
+        "The answer is B. One might think the answer is C, but it is not.",
+        "The answer is B. However, some would argue that the answer is C.",
+        "B. It is tempting to answer C.",
+        "At first I thought the answer is C. The answer is B.",
+        "Answer: A\nNo, wait. Answer: **B**",
+        "A. the mill: too far.\nB. the barn: fits.\nC. no river.\n\nFinal answer: B",
+        "The options:\nA. the mill\nB. the barn\n\nIt must be in:\nB. the barn",
+        "B\n\nA. is wrong\nC. is wrong",
+        "The answer is B.\nOption A is incorrect.\nOption C is also incorrect.",
+        "B.\n\nQuestion: Who?\nA. Ann\nB. Bo\nAnswer: A",
+        "Question: Where?\nAnswer: B",
+    ],
+)
+def test_a_choice_is_read_as_models_write_it(reply):
+    assert read_choice(reply, OPTIONS) == "B"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "A storm is mentioned.",
+        "The answer is a tower.",
+        "The answer is A or B.",
+        "A, B",
+        "Either the mill or the barn.",
+        "It is not B.",
+        "B is wrong.",
+        "E",
+        "15",
+        "I cannot choose between A, B, C or D.",
+        "A. the mill\nB. the barn\nC. A mill by the river\nD. 1.5",
+        "The answer is B. The answer is C.",
+    ],
+)
+def test_a_reply_that_a_person_could_not_read_picks_nothing(reply):
+    assert read_choice(reply, OPTIONS) is None
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "letter"),
+    [
+        ("Answer: A mill by the river", OPTIONS, "C"),
+        ("The answer is A because it is near.", OPTIONS, "A"),
+        ("1.5", OPTIONS, "D"),
+        ("I think the answer is J.", [f"town {number}" for number in range(10)], "J"),
+        ("I", [f"town {number}" for number in range(10)], "I"),
+        ("Vitamin C", ["Vitamin C", "Vitamin A", "Iron"], "A"),
+        ("Not mentioned", ["True", "Not mentioned"], "B"),
+        ("No, it is not.", ["Yes", "No"], "B"),
+    ],
+)
+def test_an_options_text_is_told_from_a_letter(reply, options, letter):
+    assert read_choice(reply, options) == letter
