@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from memarch.errors import UsageError, unknown
+from memarch.results.failures import bounds, doubt, failed_replies
 from memarch.results.panels import (
     Coordinates,
     Panel,
@@ -27,6 +29,8 @@ Where = Mapping[str, str]
 """A column, and the comma-separated values to keep."""
 Rows = dict[tuple[int, Coordinates], Row]
 """One series' rows, by seed and cell."""
+Scores = Sequence[NDArray[np.float64]]
+"""For each seed, a score for each episode."""
 
 
 @dataclass(frozen=True)
@@ -251,20 +255,29 @@ def _difference(panel: Panel, first: Series, second: Series, where: Where) -> Di
     a, b = ([np.mean(seed, axis=0) for seed in block] for block in blocks)
     recalls = [float(np.mean([seed.mean() for seed in side])) for side in (a, b)]
     scales = [rows[seeds[0], cells[0]].get("scale") for rows in sides]
+    subtract = difference_by_seed
     if scales[0] != scales[1]:
-        estimate = difference_by_seed(a, b)
         notes.append(
             f"the task follows the budget, so they are paired by seed only: {first.label} had "
             f"{scales[0]}, and {second.label} {scales[1]}; set these alike to pair episodes"
         )
     elif len(counts := sorted({len(seed) for seed in (*a, *b)})) == 1:
-        estimate = paired_difference(np.array(a) - np.array(b))
+        subtract = _by_episode
     else:
-        estimate = difference_by_seed(a, b)
         listed = " and ".join(map(str, counts))
         notes.append(f"they were scored on {listed} episodes, so they are paired by seed only")
+    estimate, in_doubt = subtract(a, b), ""
+    if any(failed_replies(rows[seed, c]) for rows in sides for seed in seeds for c in cells):
+        (a_low, a_high), (b_low, b_high) = (_bounds(rows, seeds, cells) for rows in sides)
+        least, most = subtract(a_low, b_high), subtract(a_high, b_low)
+        in_doubt = doubt(estimate, least, most)
+        notes.append(
+            f"with failed replies counted either way, it is {least.text('+')} to {most.text('+')}"
+        )
     if all(guessing):
         verdict = "both at chance"
+    elif in_doubt:
+        verdict = in_doubt
     elif estimate.side > 0:
         verdict = _lead(first, sides[0], sides[1], cells)
     elif estimate.side < 0:
@@ -274,6 +287,16 @@ def _difference(panel: Panel, first: Series, second: Series, where: Where) -> Di
     if len(seeds) == 1 and not verdict.startswith(("both at chance", "no verdict:")):
         verdict += f" (for seed {seeds[0]} only)"
     return Difference(panel, first, second, seeds, cells, recalls, estimate, verdict, notes)
+
+
+def _by_episode(first: Scores, second: Scores) -> Estimate:
+    return paired_difference(np.array(first) - np.array(second))
+
+
+def _bounds(rows: Rows, seeds: Sequence[int], cells: Sequence[Coordinates]) -> list[Scores]:
+    """The lowest scores that the failed replies allow, and the highest."""
+    by_seed = [np.mean([bounds(rows[seed, cell]) for cell in cells], axis=0) for seed in seeds]
+    return list(zip(*by_seed, strict=True))
 
 
 def _lead(leader: Series, own: Rows, other: Rows, cells: Sequence[Coordinates]) -> str:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from memarch.errors import UsageError
 from memarch.files import user_path, write_atomically
+from memarch.results.failures import BOUNDS
 from memarch.results.labels import labels_of
 from memarch.results.records import Record, read_records
 
@@ -119,7 +120,7 @@ def result_rows(records: Sequence[Record], among: Sequence[Record] = ()) -> list
 
 def results_table(records: Sequence[Record], among: Sequence[Record] = ()) -> pd.DataFrame:
     table = pd.DataFrame(result_rows(records, among))
-    others = [name for name in table if name not in (*LEADING_COLUMNS, "episodes")]
+    others = [name for name in table if name not in (*LEADING_COLUMNS, "episodes", BOUNDS)]
     table = table.reindex(columns=[*LEADING_COLUMNS, *others])
     table = table.astype(dict.fromkeys(INTEGER_COLUMNS, "Int64") | {"accuracy": float})
     for name in TEXT_COLUMNS:

@@ -1,0 +1,38 @@
+"""Whether failed replies, and not the answers, could be behind a verdict.
+
+A failed reply scores zero, but might have been right. So a difference is worked out twice more,
+with every failure counted against it and then for it. A verdict stands only if all three agree.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memarch.results.statistics import Estimate
+
+KINDS = ("malformed", "cut_off", "filtered", "unjudged")
+BOUNDS = "episode_bounds"
+"""In a row with failed replies: each problem's lowest possible score, then each one's highest."""
+
+
+def failed_replies(row: Mapping[str, Any]) -> int:
+    return sum(row.get(kind, 0) for kind in KINDS) if "replies" in row else 0
+
+
+def bounds(row: Mapping[str, Any]) -> NDArray[np.float64]:
+    """`[2, problems]`. A record that only counts its failures has them spread evenly."""
+    if BOUNDS in row:
+        return np.array(row[BOUNDS])
+    scores = np.array(row["episodes"])
+    return np.array([scores, scores + failed_replies(row) / row.get("replies", 1)])
+
+
+def doubt(scored: Estimate, least: Estimate, most: Estimate) -> str:
+    """What to say in place of a verdict, or nothing if it stands."""
+    if least.side == scored.side == most.side:
+        return ""
+    return (
+        f"no verdict: failed replies could {'explain the' if scored.side else 'hide a'} difference"
+    )
