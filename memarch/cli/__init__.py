@@ -16,10 +16,11 @@ COMMANDS = {
     "compare": ("compare", "the paired difference between two layers"),
     "select": ("select", "compare layers at a fixed time, FLOP count or other cost"),
     "atlas": ("atlas", "set a run's layers among the published results"),
+    "evaluate": ("run", "score a language model on a file of problems"),
     "trace-as-state": ("run", "put a model's reasoning before or after its context"),
     "genmem": ("run", "train and score a memory with generated addresses"),
 }
-KINDS = {"trace-as-state": "trace_as_state", "genmem": "genmem"}
+KINDS = {"evaluate": "evaluate", "trace-as-state": "trace_as_state", "genmem": "genmem"}
 """Commands that are `run` with a kind of job of their own."""
 USAGE = "\n".join(
     [

@@ -1,4 +1,4 @@
-"""`memarch run`, `trace-as-state` and `genmem`: Hydra's command line, plus `--plugin`."""
+"""`memarch run`, and each command that is one kind of job: Hydra's command line, and `--plugin`."""
 
 import argparse
 import inspect

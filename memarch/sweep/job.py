@@ -19,6 +19,7 @@ KINDS = {
     "layer": "memarch.sweep.kinds.layer:LayerJob",
     "pretrained": "memarch.sweep.kinds.pretrained:PretrainedJob",
     "trace_as_state": "memarch.sweep.kinds.trace_as_state:TraceAsStateJob",
+    "evaluate": "memarch.sweep.kinds.evaluate:EvaluateJob",
     "genmem": "memarch.sweep.kinds.genmem:GenMemJob",
 }
 OnProgress = Callable[[float], None]

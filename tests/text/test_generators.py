@@ -123,7 +123,7 @@ def test_the_settings_count_what_they_name():
 
 
 def test_position_does_not_give_the_answer_away():
-    keyed = generate_problems("multi_key", 200, 100, words)
+    keyed = generate_problems("multi_key", 200, 100, words, difficulty=Difficulty(keys=4))
     ranks = Counter(re.findall(r"\d+", p.context).index(p.answers[0]) for p in keyed)
     assert all(30 <= ranks[rank] <= 70 for rank in range(4))
     single = generate_problems("needle", 200, 200, words)
@@ -132,7 +132,7 @@ def test_position_does_not_give_the_answer_away():
 
 
 def test_naming_every_needle_passes_only_rulers_rule():
-    (problem,) = generate_problems("multi_key", 1, 100, words)
+    (problem,) = generate_problems("multi_key", 1, 100, words, difficulty=Difficulty(keys=4))
     assert scores(problem, problem.context) == {"exact_match": 0, "set_f1": 0.4, "found": 1}
 
 

@@ -13,6 +13,7 @@ from memarch.results.panels import build_panels
 from memarch.results.records import read_records
 from memarch.sweep.kinds.trace_as_state import TraceAsStateSettings
 from memarch.text.problems import formats
+from memarch.text.traces.sources import TraceSettings
 from tests.text.servers import completion, serving
 
 pytest.importorskip("httpx")
@@ -154,17 +155,20 @@ def test_the_report_holds_the_tables_and_a_files_name_stays_text(whole):
     page = (out / "report.html").read_text("utf-8")
     assert "<b>set" not in page
     assert set(rows.task) == {"'=<b>set"}
-    assert re.search(r'\["trace_append",0,"\+0\.700 \[\+0\.400, \+[\d.]+\] above zero"', page)
-    assert all(
-        f'"{title}"' in page for title in ("Failures", "Tokens", "Score by number of traces")
-    )
+    assert re.search(r'\["trace_append",3,0,"\+0\.700 \[\+0\.400, \+[\d.]+\] above zero"', page)
+    assert all(f'"{title}"' in page for title in ("Failures", "Tokens", "Traces"))
     (path,) = (out / "replies").iterdir()
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert [(len(line["traces"]), len(line["replies"])) for line in lines] == [(3, 42)] * 10
 
 
 def test_a_transport_failure_is_never_scored_and_the_rerun_pays_only_for_the_rest(run, capsys):
-    settings = ("conditions=first,trace_as_state", "curve=false", "model.concurrency=1")
+    settings = (
+        "conditions=first,trace_as_state",
+        "curve=false",
+        "model.concurrency=1",
+        "repeats=2",
+    )
     run.server.script = [scripted] * 7 + [(500, "down")]
     assert run(*settings, records=questions(2)) == 1
     with pytest.raises(ValueError, match="holds no results"):
@@ -206,16 +210,17 @@ def test_seeds_are_swept_in_other_processes(run, capsys, monkeypatch, tmp_path, 
     sweep = ["-m", "seed=0,1", "conditions=first", "problems=2"]
     assert run(*sweep, *[f"hydra/launcher={launcher}"] * bool(launcher)) == 0
     assert run.results().seed.tolist() == [0, 1]
-    assert capsys.readouterr().out.count("every reply is in") == 2
+    assert capsys.readouterr().out.count("every reply to multi_key is in") == 2
 
 
 @pytest.mark.parametrize(
-    ("default", "label"), [("repeats", "repeats=2"), ("max_tokens", "max_tokens=")]
+    ("default", "label"), [("note_tokens", "note_tokens=null"), ("max_tokens", "max_tokens=")]
 )
 def test_a_changed_default_splits_the_panel(run, tmp_path, monkeypatch, default, label):
     assert run("conditions=first", records=questions(1)) == 0
-    if default == "repeats":
-        monkeypatch.setattr(TraceAsStateSettings.__dataclass_fields__["repeats"], "default", 1)
+    if default == "note_tokens":
+        field = TraceAsStateSettings.__dataclass_fields__["traces"]
+        monkeypatch.setattr(field, "default_factory", lambda: TraceSettings(3, note_tokens=9))
     else:
         monkeypatch.setattr(formats, "SHORT_REPLY", 7)
     assert run("conditions=first", records=questions(1)) == 0
@@ -244,7 +249,7 @@ def test_the_plain_condition_alone_asks_once_for_each_problem(run):
 
 @pytest.mark.slow
 def test_runs_that_differ_stay_apart_and_a_rerun_replaces_itself(run):
-    changes = ["seed=0", "seed=0", "seed=1", "repeats=1", "temperature=1", "max_tokens=9"]
+    changes = ["seed=0", "seed=0", "seed=1", "repeats=2", "temperature=1", "max_tokens=9"]
     changes += ["metric=exact_match", "model.name=other", "length=500", "traces.chars=5"]
     for change in changes:
         assert run("conditions=first", change, records=questions(1)) == 0
@@ -294,7 +299,8 @@ def test_a_files_records_are_binned_by_length_and_the_left_out_are_counted(run, 
     )
     assert run.results()[["length", "queries"]].values.tolist() == [[100, 2], [500, 1]]
     assert sorted(re.search(r"ASK(\d)", prompt_of(b))[1] for b in run.server.seen) == [*"012"]
-    assert "2 records are longer than length=500" in caplog.text
+    assert "2 of 6 records are longer than length=500" in caplog.text
+    assert "1 of 6 records are beyond problems=2" in caplog.text
 
 
 def test_a_random_trace_is_about_another_document_or_there_is_none(run):
@@ -326,7 +332,12 @@ def test_the_judge_sees_only_the_question_the_references_and_the_answer(run, cap
 
     with serving(judging) as judge:
         judge.answer = lambda body: (200, judging(body)[1] | {"usage": None})
-        settings = ["conditions=trace_as_state,trace_append", "curve=false", "traces.count=1"]
+        settings = [
+            "conditions=trace_as_state,trace_append",
+            "curve=false",
+            "traces.count=1",
+            "repeats=2",
+        ]
         settings += ["judge.name=j", f"judge.endpoint={judge.url}"]
         assert run(*settings, records=questions(4)) == 0
         rows = run.results().set_index("layer")

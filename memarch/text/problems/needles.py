@@ -13,6 +13,8 @@ NUMBERS = range(10_000, 100_000)
 # Shorter runs of digits are the numbering of a list; a miscopied number is a wrong answer.
 NUMBER = Mentions(r"\d{3,}")
 VARIABLE = Mentions(r"\b[A-Z]\d{3}\b")
+ROOM = 128
+"""Tokens of a reply beside its answers, so that only one that rambles is cut off."""
 
 
 def single(random: Random, filler: int, difficulty: Difficulty) -> Problem:
@@ -42,7 +44,7 @@ def variable_tracking(random: Random, filler: int, difficulty: Difficulty) -> Pr
     lines = [next(chain) for chain in random.sample(steps * size, size * count)]
     question = f"Which variables end up with the value {numbers[0]}? Name them all, and no others."
     context = "Some lines of this text set variables.\n\n" + _hidden(random, lines, filler)
-    return Problem(context, question, tuple(chains[0]), VARIABLE, 48 + 16 * size)
+    return Problem(context, question, tuple(chains[0]), VARIABLE, ROOM + 16 * size)
 
 
 def _keyed(random: Random, filler: int, keys: int, values: int) -> Problem:
@@ -55,9 +57,11 @@ def _keyed(random: Random, filler: int, keys: int, values: int) -> Problem:
     ]
     random.shuffle(lines)
     asked = "is the ticket number" if values == 1 else "are all the ticket numbers"
-    question = f"What {asked} of the {chosen[0]}?"
+    # Without this request a small model often talks on, and never gives a number.
+    request = f"Give the number{'s' * (values > 1)} in one short sentence."
+    question = f"What {asked} of the {chosen[0]}? {request}"
     context = "Some lines of this text give ticket numbers.\n\n" + _hidden(random, lines, filler)
-    return Problem(context, question, tuple(numbers[:values]), NUMBER, 16 + 16 * values)
+    return Problem(context, question, tuple(numbers[:values]), NUMBER, ROOM + 16 * values)
 
 
 def _hidden(random: Random, needles: list[str], filler: int) -> str:

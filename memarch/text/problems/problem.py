@@ -44,7 +44,7 @@ class Problem(Prompt):
 
 @dataclass
 class Difficulty:
-    keys: int = 4
+    keys: int = 6
     """multi_key: needles, of which one is asked for."""
     values: int = 4
     """multi_value: values of the one key."""

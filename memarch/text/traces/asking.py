@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from memarch.digests import digest
 from memarch.text.models import LanguageModel, Messages, PromptTooLong, Reply, Request
-from memarch.text.problems.problem import Prompt
+from memarch.text.problems.problem import Problem
 
 BATCH_CHARACTERS = 2**27
 """Every condition's prompt for a hundred million-token problems would not fit in memory."""
@@ -16,35 +16,31 @@ BATCH_CHARACTERS = 2**27
 class Call:
     """Several samples of one prompt."""
 
-    about: Prompt
+    about: Problem
     stage: str
     """With `about`, it decides the seeds: conditions of one stage share their random numbers."""
     messages: Messages
     samples: int
     max_tokens: int
-    label: str
-    """Names it in an error."""
+    manner: str = ""
+    """Follows the problem's name in an error."""
 
 
+@dataclass
 class Asker:
-    def __init__(
-        self,
-        model: LanguageModel,
-        temperature: float,
-        seed: int,
-        progress: Callable[[int], None] = lambda _: None,
-        batch: int = 512,
-    ) -> None:
-        self.model, self.temperature, self.seed = model, temperature, seed
-        self.progress, self.batch = progress, batch
-        self.replies: dict[tuple[str, int], Reply] = {}
+    model: LanguageModel
+    temperature: float
+    seed: int
+    batch: int = 512
+    progress: Callable[[int], None] = lambda _: None
+    replies: dict[tuple[str, int], Reply] = field(default_factory=dict)
 
     def check(self, calls: Iterable[Call]) -> None:
         for call in calls:
             try:
                 self.model.check_fits(Request(call.messages, call.max_tokens))
             except PromptTooLong as error:
-                raise PromptTooLong(f"{call.label}: {error}") from error
+                raise PromptTooLong(f"{call.about.name}{call.manner}: {error}") from error
 
     def ask(self, calls: Iterable[Call]) -> list[list[Reply]]:
         keys: list[list[tuple[str, int]]] = []

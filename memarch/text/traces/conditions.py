@@ -32,12 +32,9 @@ class Arm(NamedTuple):
         return f"[{', '.join(LAYOUTS[self.condition])}]"
 
 
-def uses_traces(condition: str) -> bool:
-    return any(part.startswith("T") for part in LAYOUTS.get(condition, ()))
-
-
-def uses_answers(condition: str) -> bool:
-    return condition in SELECTIONS or "a" in LAYOUTS[condition]
+def needs(condition: str) -> str | None:
+    """What it takes from the first pass: "T", "T_other", the answers "a", or nothing."""
+    return next((part for part in LAYOUTS.get(condition, ["a"]) if part not in ("x", "q")), None)
 
 
 def arrange(condition: str, prompt: Prompt, block: str = "") -> list[dict[str, str]]:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from memarch.errors import UsageError, require_at_least
 from memarch.text.models import LanguageModel, Messages, Reply
-from memarch.text.problems.problem import Prompt
-from memarch.text.traces.asking import Asker, Call, usage
-from memarch.text.traces.conditions import STATE, arrange
-from memarch.text.traces.sources import Subject, TraceSettings, sample_traces, trace_block
+from memarch.text.problems.grading import FreeText
+from memarch.text.problems.problem import Problem
+from memarch.text.traces.asking import Asker, usage
+from memarch.text.traces.conditions import STATE, Arm
+from memarch.text.traces.sources import TraceSettings, sample_traces, second_pass
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,11 @@ def trace_as_state(
     settings.validate(temperature)
     if not context or not question.strip():
         raise UsageError("trace_as_state needs a context and a question, and one of them is empty")
-    prompt, asker = Prompt(context, question), Asker(model, temperature, seed)
-    (sampled,) = sample_traces(asker, [Subject(prompt, max_tokens, "the prompt")], settings)
-    texts = sampled.texts(traces)
-    messages = arrange(STATE, prompt, trace_block(texts, chars))
-    call = Call(prompt, "second", messages, 1, max_tokens, "the prompt with its traces")
+    problem = Problem(context, question, (), FreeText(), max_tokens, name="the prompt")
+    asker = Asker(model, temperature, seed)
+    (sampled,) = sample_traces(asker, [problem], settings)
+    call = second_pass(problem, Arm(STATE, traces), sampled.block(traces, chars), 1)
     asker.check([call])
     ((reply,),) = asker.ask([call])
-    spent = usage(asker.replies.values())
+    spent, texts = usage(asker.replies.values()), list(sampled.texts(traces).values())
     return Answer(reply, texts, sampled.source, spent["prompt"], spent["completion"])

@@ -1,4 +1,4 @@
-"""The settings of `memarch trace-as-state`."""
+"""The settings that `memarch evaluate` and `memarch trace-as-state` share, and the latter's own."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,46 +8,56 @@ from memarch.errors import UsageError, require_at_least, unknown
 from memarch.text.models import ModelSettings, named_as
 from memarch.text.problems import Difficulty
 from memarch.text.problems.generation import TASKS
-from memarch.text.traces.conditions import CONDITIONS, uses_answers, uses_traces
+from memarch.text.traces.conditions import APPEND, CONDITIONS, STATE, Arm, needs
 from memarch.text.traces.sources import TraceSettings
 
-TASK, PROBLEMS, LENGTH = "multi_key", 12, 160
-"""What a 135M model can partly do, in minutes on a CPU."""
+TASK, PROBLEMS, LENGTH = "multi_key", 80, 160
+"""What a 135M model can partly do, in a quarter of an hour on two cores."""
 
 
 @dataclass
-class ExperimentSettings:
-    task: list[str] = field(default_factory=list)
-    """Generated tasks: needle, multi_key, multi_value, variable_tracking, graphwalks_bfs,
-    graphwalks_parents, mrcr. With neither task nor file: multi_key."""
+class ScoringSettings:
     file: Path | None = None
-    """GraphWalks, MRCR, RULER, LongBench, SCROLLS, NarrativeQA or context-question-answer records,
-    as JSONL, a JSON array or Parquet."""
+    """A benchmark's records, or your own with a context, a question and an answer, as JSONL, a
+    JSON array or Parquet."""
+    model: ModelSettings = field(default_factory=lambda: ModelSettings(batch=16))
     length: list[int] = field(default_factory=list)
-    """Tokens of context and question; 160 by default. For a file, the upper ends of bins, beyond
-    which records are left out; by default it has no bins."""
+    """Sorts the records into bins of up to so many tokens, and leaves out the longer ones."""
     problems: int | None = None
-    """For each task and length; 12 by default. For a file, the first so many; all by default."""
-    conditions: list[str] = field(default_factory=lambda: list(CONDITIONS))
-    """conditions=first scores the model on the plain prompt alone."""
-    curve: bool = True
-    """Also run trace_as_state and trace_append with every smaller number of traces."""
-    repeats: int = 2
-    """Samples for each problem and condition."""
-    temperature: float = 0.7
+    """Score only the first so many records of each set and bin."""
+    repeats: int = 1
+    """Replies to each prompt."""
+    temperature: float = 0.0
     max_tokens: int | None = None
-    """The longest reply, reasoning included. Each task's default leaves no room for reasoning."""
+    """The longest reply, reasoning included. By default the benchmark's own limit, if its score
+    depends on one; otherwise 4096, or less where the model's context is too short."""
     metric: str | None = None
-    """The metric that is ranked; by default the task's first, or judge. All are reported."""
+    """The metric that is ranked; by default the set's first, or judge. All are reported."""
     seed: int = 0
     cache: Path | None = None
     """The folder of cached replies; by default OUT/cache."""
-    traces: TraceSettings = field(default_factory=lambda: TraceSettings(count=3))
-    difficulty: Difficulty = field(default_factory=Difficulty)
-    model: ModelSettings = field(default_factory=lambda: ModelSettings(batch=16))
     judge: ModelSettings | None = None
     judge_tokens: int = 512
     """The longest reply of the judge, a model that marks free-text answers."""
+
+
+@dataclass
+class ExperimentSettings(ScoringSettings):
+    length: list[int] = field(default_factory=list)
+    """Tokens of context and question; 160 by default. For a file, the upper ends of bins."""
+    problems: int | None = None
+    """For each task and length; 80 by default. For a file, the first so many; all by default."""
+    temperature: float = 0.3
+    max_tokens: int | None = None
+    """The longest reply, reasoning included. Each task's default leaves no room for reasoning."""
+    task: list[str] = field(default_factory=list)
+    """Generated tasks: needle, multi_key, multi_value, variable_tracking, graphwalks_bfs,
+    graphwalks_parents, mrcr. With neither task nor file: multi_key."""
+    conditions: list[str] = field(default_factory=lambda: list(CONDITIONS))
+    curve: bool = True
+    """Also run trace_as_state and trace_append with every smaller number of traces."""
+    traces: TraceSettings = field(default_factory=lambda: TraceSettings(count=3))
+    difficulty: Difficulty = field(default_factory=Difficulty)
 
     @property
     def tasks(self) -> list[str]:
@@ -58,18 +68,20 @@ class ExperimentSettings:
         return sorted(set(self.length)) or ([] if self.file else [LENGTH])
 
     @property
-    def uses_first_pass(self) -> bool:
-        return any(uses_traces(name) or uses_answers(name) for name in self.conditions)
+    def arms(self) -> list[Arm]:
+        """Each condition with all the traces, then the rest of the trace-count curve."""
+        count, chosen = self.traces.count, [c for c in CONDITIONS if c in self.conditions]
+        curves = [name for name in chosen if name in (STATE, APPEND) and self.curve]
+        whole = [Arm(name, count if needs(name) else 0) for name in chosen]
+        return whole + [Arm(name, fewer) for name in curves for fewer in range(1, count)]
 
     def validate(self) -> None:
         if not self.conditions:
             raise UsageError(f"conditions is empty; choose from {', '.join(CONDITIONS)}")
-        for kind, names, known in (
-            ("condition", self.conditions, CONDITIONS),
-            ("task", self.task, TASKS),
-        ):
-            if wrong := [name for name in names if name not in known]:
-                raise unknown(kind, wrong[0], known)
+        if wrong := [name for name in self.conditions if name not in CONDITIONS]:
+            raise unknown("condition", wrong[0], CONDITIONS)
+        if wrong := [name for name in self.task if name not in TASKS]:
+            raise unknown("task", wrong[0], TASKS)
         if self.task and self.file:
             raise UsageError("give task or file, not both; two runs can share one out")
         counts = {name: getattr(self, name) for name in ("problems", "repeats", "max_tokens")}
@@ -78,7 +90,7 @@ class ExperimentSettings:
         require_at_least(0, temperature=self.temperature, seed=self.seed)
         if math.isinf(self.temperature):
             raise UsageError("temperature must be finite")
-        self.traces.validate(self.temperature if self.uses_first_pass else 1)
+        self.traces.validate(self.temperature if any(map(needs, self.conditions)) else 1)
         self.model.validate()
         if self.judge:
             with named_as("judge"):

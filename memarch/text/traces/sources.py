@@ -1,4 +1,4 @@
-"""The first pass, and the block T that is made of its traces."""
+"""The calls of both passes, and the block T that the first hands to the second."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 from memarch.errors import UsageError, require_at_least, unknown
 from memarch.text.models import Reply
-from memarch.text.problems.problem import Prompt, compose
+from memarch.text.problems.problem import Problem, compose
 from memarch.text.traces.asking import Asker, Call
+from memarch.text.traces.conditions import Arm, arrange
 
 SOURCES = ("auto", "reasoning", "notes")
-NOTES = (
-    "Do not answer yet. Write short notes: what has to be found, and which parts of the text "
-    "bear on it."
-)
+NOTES = "Do not answer yet. Write a note of one short sentence on what the text says about this."
 CAUTION = "These {} come from earlier tries at this task and may be wrong. Check them before use."
 
 
@@ -28,11 +26,12 @@ class TraceSettings:
     notes, for a model that shows no reasoning. auto: reasoning, if a first reply has any."""
     note_tokens: int | None = None
     """The longest that notes may be. By default, as long as a reply."""
+    note_prompt: str = NOTES
+    """The request for notes, which follows the question."""
 
     def validate(self, temperature: float) -> None:
-        require_at_least(1, **{"traces.count": self.count, "traces.chars": self.chars})
-        if self.note_tokens is not None:
-            require_at_least(1, **{"traces.note_tokens": self.note_tokens})
+        counts = {f"traces.{k}": n for k, n in vars(self).items() if isinstance(n, int)}
+        require_at_least(1, **counts)
         if self.source not in SOURCES:
             raise unknown("traces.source", self.source, SOURCES)
         if temperature == 0 and self.count > 1:
@@ -42,82 +41,66 @@ class TraceSettings:
             )
 
 
-class Subject(NamedTuple):
-    prompt: Prompt
-    max_tokens: int
-    name: str
-
-
-@dataclass(frozen=True)
-class Traces:
+class Traces(NamedTuple):
     source: str
+    """Either "reasoning", "notes" or, for the controls that get no traces, "answers"."""
     replies: list[Reply]
-    usable: list[tuple[int, str]]
-    """Each trace that is neither empty nor filtered, whole, after the number of its sample."""
 
-    def texts(self, count: int) -> list[str]:
-        return [text for _, text in self.usable[:count]]
+    def texts(self, count: int) -> dict[int, str]:
+        """The first that are neither empty nor filtered, whole, by the number of their sample."""
+        usable = [
+            (sample, text)
+            for sample, reply in enumerate(self.replies)
+            if (text := (reply.reasoning if self.source == "reasoning" else reply.text).strip())
+            and reply.finish != "filtered"
+        ]
+        return dict(usable[:count])
 
     def spent_on(self, count: int) -> list[Reply]:
         """The samples that it took to get `count` traces, the unusable ones included."""
-        enough = len(self.usable) >= count
-        return self.replies[: self.usable[count - 1][0] + 1] if enough else self.replies
+        texts = self.texts(count)
+        return self.replies[: max(texts) + 1] if len(texts) == count else self.replies
+
+    def block(self, count: int, chars: int) -> str:
+        answers = self.source == "answers"
+        label, tag = ("Answer", "answers") if answers else ("Trace", "reasoning_traces")
+        lines = [
+            f"[{label} {number}] {text[:chars]}{'...' if len(text) > chars else ''}"
+            for number, text in enumerate(self.texts(count).values(), 1)
+        ]
+        caution = CAUTION.format(f"{label.lower()}s")
+        return "\n".join([caution, f"<first_run_{tag}>", *lines, f"</first_run_{tag}>"])
 
 
-def first_pass(subject: Subject, samples: int) -> Call:
-    prompt, max_tokens, name = subject
-    return Call(prompt, "first", prompt.messages, samples, max_tokens, f"{name}, as [x, q]")
+def first_pass(problem: Problem, samples: int) -> Call:
+    return Call(problem, "first", problem.messages, samples, problem.max_tokens)
+
+
+def second_pass(problem: Problem, arm: Arm, block: str, samples: int) -> Call:
+    messages = arrange(arm.condition, problem, block)
+    return Call(problem, "second", messages, samples, problem.max_tokens, f", as {arm.layout}")
 
 
 def sample_traces(
-    asker: Asker, subjects: Sequence[Subject], settings: TraceSettings
+    asker: Asker, problems: Sequence[Problem], settings: TraceSettings
 ) -> list[Traces]:
-    """All the subjects get one kind of trace, so that their scores can be averaged."""
-    source = settings.source
-    if source != "notes":
-        # One sample each tells whether the model reasons, and is reused if it does.
-        probes = asker.ask(first_pass(subject, 1) for subject in subjects)
-        reasons = any(reply.reasoning.strip() for (reply,) in probes)
-        if source == "reasoning" and not reasons:
-            raise UsageError(
-                f"{asker.model.name} shows no reasoning to make traces of; use the source 'notes'"
-            )
-        source = "reasoning" if reasons else "notes"
-    if source == "reasoning":
-        sampled = asker.ask(first_pass(subject, settings.count) for subject in subjects)
+    """All the problems get one kind of trace, so that their scores can be averaged."""
+    # One sample each tells whether the model reasons, and is reused if it does.
+    probes = asker.ask(first_pass(p, 1) for p in problems if settings.source != "notes")
+    if any(reply.reasoning.strip() for (reply,) in probes):
+        source, calls = "reasoning", [first_pass(problem, settings.count) for problem in problems]
+    elif settings.source == "reasoning":
+        raise UsageError(f"{asker.model.name} shows no reasoning; use the source 'notes'")
     else:
-        asker.check(_notes(subject, settings) for subject in subjects)
-        sampled = asker.ask(_notes(subject, settings) for subject in subjects)
-    traces = [
-        Traces(source, replies, usable(replies, source == "reasoning")) for replies in sampled
-    ]
-    if not any(found.usable for found in traces):
+        source, calls = "notes", [_notes(problem, settings) for problem in problems]
+        asker.check(calls)
+    traces = [Traces(source, replies) for replies in asker.ask(calls)]
+    if not any(found.texts(1) for found in traces):
         raise UsageError(f"every trace from {asker.model.name} is empty or filtered")
     return traces
 
 
-def usable(replies: Sequence[Reply], reasoning: bool) -> list[tuple[int, str]]:
-    texts = [(reply.reasoning if reasoning else reply.text).strip() for reply in replies]
-    return [(i, text) for i, text in enumerate(texts) if text and replies[i].finish != "filtered"]
-
-
-def trace_block(traces: Sequence[str], chars: int) -> str:
-    return _block("first_run_reasoning_traces", "Trace", traces, chars)
-
-
-def answer_block(answers: Sequence[str], chars: int) -> str:
-    return _block("first_run_answers", "Answer", answers, chars)
-
-
-def _block(tag: str, label: str, texts: Sequence[str], chars: int) -> str:
-    lines = [
-        f"[{label} {number}] {text[:chars]}{'...' if len(text) > chars else ''}"
-        for number, text in enumerate(texts, 1)
-    ]
-    return "\n".join([CAUTION.format(f"{label.lower()}s"), f"<{tag}>", *lines, f"</{tag}>"])
-
-
-def _notes(subject: Subject, settings: TraceSettings) -> Call:
-    prompt, max_tokens, name = subject
-    messages, limit = compose(prompt.messages, NOTES), settings.note_tokens or max_tokens
-    return Call(prompt, "notes", messages, settings.count, limit, f"{name}, asked for notes")
+def _notes(problem: Problem, settings: TraceSettings) -> Call:
+    messages = compose(problem.messages, settings.note_prompt)
+    limit = settings.note_tokens or problem.max_tokens
+    return Call(problem, "notes", messages, settings.count, limit, ", asked for notes")

@@ -1,116 +1,147 @@
-"""One cell's attempts as numbers: scores, paired differences, failures and tokens."""
+"""One cell's attempts as numbers: scores, failures, tokens and paired differences."""
 
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from memarch.results.statistics import Estimate, over_problems, paired_over_problems
+import numpy as np
+from numpy.typing import NDArray
+
+from memarch.results import extras
+from memarch.results.failures import BOUNDS, doubt
+from memarch.results.statistics import (
+    FEW_PROBLEMS,
+    Estimate,
+    over_problems,
+    paired_over_problems,
+    verdict,
+)
 from memarch.text.problems.grading import FAILURES
 from memarch.text.rows import estimate_columns, scored_row
 from memarch.text.traces.asking import usage
-from memarch.text.traces.cells import JUDGE, ProblemSet
+from memarch.text.traces.cells import JUDGE
 from memarch.text.traces.conditions import FIRST, SELECTIONS, STATE, Arm
-from memarch.text.traces.experiment import UNJUDGED, Attempt, AttemptsByArm
+from memarch.text.traces.experiment import UNJUDGED, Attempt, Outcome
+
+MINUS_FIRST, STATE_LEAD = f"Each condition minus {FIRST}", f"{STATE} minus each condition"
+DIFFERENCES = (
+    "Paired over the same problems. The intervals are not adjusted for the number of comparisons. "
+    "A verdict must hold with the failed replies counted for the difference, and against it."
+)
+CAPTIONS = {
+    "Scores": "Repeats are averaged within a problem. The 95% intervals resample the problems.",
+    "Failures": "Failed replies score zero and stay in the mean. At limit: reached max_tokens.",
+    "Tokens": "The mean cost of one answer, reasoning included.",
+    "Traces": "Notes stand in for reasoning that the model does not show. Missing traces were "
+    "empty or filtered; capped ones exceeded traces.chars; cut-off ones are still used.",
+    **dict.fromkeys((MINUS_FIRST, STATE_LEAD), DIFFERENCES),
+}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Summary:
     """One arm in one cell."""
 
-    arm: Arm
-    length: int | None
-    per_problem: list[float]
-    scores: dict[str, Estimate]
-    """By metric, the ranked one first; likewise the differences."""
-    minus_first: dict[str, Estimate]
-    state_lead: dict[str, Estimate]
-    """trace_as_state, with as many traces, minus this arm."""
-    failures: dict[str, int]
-    tokens: dict[str, float]
-    traces: dict[str, Any]
+    row: dict[str, Any]
+    tables: dict[str, dict[str, Any]]
+    """By title, its line in each table of report.html."""
 
-    @property
-    def failed(self) -> int:
-        return sum(count for kind, count in self.failures.items() if kind != "replies")
+    def add(self, title: str, columns: dict[str, Any]) -> None:
+        self.row |= columns
+        self.tables[title] = self.tables.get(title, {}) | columns
 
-    def row(self) -> dict[str, Any]:
-        metric = next(iter(self.scores))
-        estimates = {"accuracy": self.scores[metric], **self.scores}
-        for name in ("minus_first", "state_lead"):
-            if difference := getattr(self, name):
-                estimates[name] = difference[metric]
-        columns: dict[str, Any] = {}
-        for name, estimate in estimates.items():
-            columns |= estimate_columns(name, estimate)
-        flags = ["mostly_failed"] * (2 * self.failed > self.failures["replies"])
-        flags += [UNJUDGED] * bool(self.failures.get(UNJUDGED))
-        counts = self.failures | self.tokens | self.traces
-        return scored_row(
-            self.per_problem, metric=metric, flags=" ".join(flags), **columns, **counts
-        )
+    def shown(self, place: dict[str, Any]) -> tuple[dict[str, Any], list[extras.Extra]]:
+        """Its row, and its lines, which start with `place`. The report merges them by title."""
+        tables = []
+        for title, own in self.tables.items():
+            headings = [key.replace("_", " ") for key in place | own]
+            line = [*(place | own).values()]
+            tables.append(extras.table(title, headings, [line], text=CAPTIONS[title]))
+        return self.row, tables
 
 
-def summarise(
-    cell: ProblemSet, outcome: AttemptsByArm, metrics: list[str], chars: int
-) -> list[Summary]:
-    scores = {
-        arm: {metric: [attempt.scores[metric] for attempt in attempts] for metric in metrics}
-        for arm, attempts in outcome.items()
+def summarise(outcome: Outcome, arm: Arm, metrics: list[str]) -> Summary:
+    attempts = outcome[arm]
+    scores, *bounds = _scores(outcome, arm, metrics[0]).tolist()
+    estimates = {name: over_problems(_scores(outcome, arm, name)[0].tolist()) for name in metrics}
+    shown = {name: estimate.text() for name, estimate in estimates.items()}
+    summary = Summary(scored_row(scores, metric=metrics[0]), {"Scores": shown})
+    for name, estimate in {"accuracy": estimates[metrics[0]], **estimates}.items():
+        summary.row |= estimate_columns(name, estimate)
+
+    replies = [reply for attempt in attempts for reply in attempt.replies]
+    counts = Counter(g.failure for own in attempts for g in own.grades[: len(own.replies)])
+    failures = {kind: counts[kind] for kind in (*FAILURES, *[UNJUDGED] * (JUDGE in metrics))}
+    at_limit = sum(reply.finish == "length" for reply in replies)
+    summary.add("Failures", {"replies": len(replies), **failures, "at_limit": at_limit})
+    flags = ["mostly_failed"] * (2 * sum(failures.values()) > len(replies))
+    summary.row["flags"] = " ".join(flags + [UNJUDGED] * bool(counts[UNJUDGED]))
+    if bounds != [scores, scores]:
+        summary.row[BOUNDS] = bounds
+
+    # Repeats only measure what one answer costs, but a vote needs every one of its samples.
+    answers = len(attempts if arm.condition in SELECTIONS else replies)
+    summary.add("Tokens", _mean(usage(replies), answers))
+    return summary
+
+
+def summarise_condition(outcome: Outcome, arm: Arm, metrics: list[str], chars: int) -> Summary:
+    """With its differences from the other conditions, and what it took from the first pass."""
+    summary, attempts = summarise(outcome, arm, metrics), outcome[arm]
+    state = Arm(STATE, arm.n or max(other.n for other in outcome))
+    pairs = {
+        ("minus_first", MINUS_FIRST): (arm, Arm(FIRST, 0)),
+        ("state_lead", STATE_LEAD): (state, arm),
     }
-    most = max((arm.n for arm in scores), default=0)
+    for (name, title), (a, b) in pairs.items():
+        if a != b and a in outcome and b in outcome:
+            found = {
+                m: _difference(_scores(outcome, a, m), _scores(outcome, b, m)) for m in metrics
+            }
+            summary.tables[title] = {m: f"{d.text('+')} {said}" for m, (d, said) in found.items()}
+            difference, said = found[metrics[0]]
+            summary.row |= estimate_columns(name, difference) | {f"{name}_verdict": said}
 
-    def differences(a: Arm, b: Arm) -> dict[str, Estimate]:
-        if a == b or a not in scores or b not in scores:
-            return {}
-        return {
-            metric: paired_over_problems(scores[a][metric], scores[b][metric]) for metric in metrics
+    given = [attempt.given for attempt in attempts if attempt.given]
+    source = usage(reply for traces in given for reply in traces.spent_on(arm.n))
+    summary.add("Tokens", _mean(source, len(attempts), "source_"))
+    calls = source["calls"] / len(attempts) + (arm.n if arm.condition in SELECTIONS else 1)
+    total = sum(summary.tables["Tokens"].values())
+    summary.add("Tokens", {"all_tokens": round(total, 2), "calls": round(calls, 2)})
+    if given and given[0].source != "answers":
+        used = [(t.replies[i], text) for t in given for i, text in t.texts(arm.n).items()]
+        counts = {
+            "trace_source": given[0].source,
+            "traces_missing": arm.n * len(given) - len(used),
+            "traces_capped": sum(len(text) > chars for _, text in used),
+            "traces_cut_off": sum(reply.finish == "length" for reply, _ in used),
         }
-
-    return [
-        Summary(
-            arm=arm,
-            length=cell.length,
-            per_problem=scores[arm][metrics[0]],
-            scores={metric: over_problems(scores[arm][metric]) for metric in metrics},
-            minus_first=differences(arm, Arm(FIRST, 0)),
-            state_lead=differences(Arm(STATE, arm.n or most), arm),
-            failures=_failures(attempts, judged=JUDGE in metrics),
-            tokens=_tokens(attempts, all_needed=arm.condition in SELECTIONS),
-            traces=_traces(attempts, arm.n, chars),
-        )
-        for arm, attempts in outcome.items()
-    ]
+        summary.add("Traces", counts)
+    return summary
 
 
-def _failures(attempts: list[Attempt], judged: bool) -> dict[str, int]:
-    counts = Counter(own.failure for attempt in attempts for own in attempt.grades)
-    kinds = [*FAILURES, *[UNJUDGED] * judged]
-    return {"replies": counts.total(), **{kind: counts[kind] for kind in kinds}}
+def _scores(outcome: Outcome, arm: Arm, metric: str) -> NDArray[np.float64]:
+    """`[3, problems]`: the scores, then the least and the most that failed replies allow."""
+
+    def of(attempt: Attempt) -> NDArray[np.float64]:
+        scores = np.array([own.scores[metric] for own in attempt.grades])
+        failed = np.array([own.failure is not None for own in attempt.grades])
+        if arm.condition == "majority":  # one abstention can turn the vote either way
+            scores, failed = scores[-1:], failed.any(keepdims=True)
+        three = np.array([scores, np.where(failed, 0, scores), np.where(failed, 1, scores)])
+        return three.max(1) if arm.condition == "oracle" else three.mean(1)
+
+    return np.stack([of(attempt) for attempt in outcome[arm]], axis=1)
 
 
-def _tokens(attempts: list[Attempt], all_needed: bool) -> dict[str, float]:
-    """What one answer costs. Repeats only measure it, but a vote needs every one of its samples."""
-    own = usage(reply for attempt in attempts for reply in attempt.replies)
-    source = usage(reply for attempt in attempts for reply in attempt.sources)
-    answers = len(attempts) if all_needed else own["calls"]
-    means = {
-        "prompt_tokens": own["prompt"] / answers,
-        "completion_tokens": own["completion"] / answers,
-        "source_prompt_tokens": source["prompt"] / len(attempts),
-        "source_completion_tokens": source["completion"] / len(attempts),
-    }
-    means["all_tokens"] = sum(means.values())
-    means["calls"] = own["calls"] / answers + source["calls"] / len(attempts)
-    return {name: round(mean, 2) for name, mean in means.items()}
+def _difference(a: NDArray[np.float64], b: NDArray[np.float64]) -> tuple[Estimate, str]:
+    (a_scores, a_low, a_high), (b_scores, b_low, b_high) = a.tolist(), b.tolist()
+    scored, in_doubt = paired_over_problems(a_scores, b_scores), ""
+    if (a_low, b_low) != (a_high, b_high) and len(a_scores) >= FEW_PROBLEMS:
+        least, most = paired_over_problems(a_low, b_high), paired_over_problems(a_high, b_low)
+        in_doubt = doubt(scored, least, most)
+    return scored, in_doubt or verdict(scored, len(a_scores))
 
 
-def _traces(attempts: list[Attempt], count: int, chars: int) -> dict[str, Any]:
-    if not (given := [attempt.traces for attempt in attempts if attempt.traces]):
-        return {}
-    used = [(own.replies[sample], text) for own in given for sample, text in own.usable[:count]]
-    return {
-        "trace_source": given[0].source,
-        "traces_missing": count * len(given) - len(used),
-        "traces_capped": sum(len(text) > chars for _, text in used),
-        "traces_cut_off": sum(reply.finish == "length" for reply, _ in used),
-    }
+def _mean(spent: Counter[str], answers: int, prefix: str = "") -> dict[str, float]:
+    return {f"{prefix}{k}_tokens": round(spent[k] / answers, 2) for k in ("prompt", "completion")}
