@@ -27,14 +27,15 @@ PLAIN = {"context": "Zoë lives in Oslo.", "question": "Where?", "answer": "Oslo
 CHOICES = {f"choice_{letter}": f"town {letter}" for letter in "ABCD"}
 
 
-def read(tmp_path, *records):
-    path = tmp_path / "set.jsonl"
+def read(tmp_path, *records, name="set"):
+    path = tmp_path / "files" / f"{name}.jsonl"
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
     return list(read_problems(path))
 
 
-def score(problem, text):
-    scores = grade(problem.grader, Reply(text, "", "stop", 0, 0), problem.answers).scores
+def score(problem, text, finish="stop"):
+    scores = grade(problem.grader, Reply(text, "", finish, 0, 0), problem.answers).scores
     return scores[problem.grader.metrics[0]]
 
 
@@ -65,14 +66,20 @@ def test_ruler_in_its_three_layouts(tmp_path):
 
 
 def test_rulers_example_stays_in_the_context_and_its_questions_take_any_answer(tmp_path):
-    tracked = {"input": "A = 1\nQuestion: 1? A\n\nB = 2\nQuestion: 2?", "outputs": ["B", "C"]}
-    asked = {"input": "Reply based on the given documents.\nQuestion: who?", "outputs": ["B", "C"]}
-    tracking, answering = read(tmp_path, tracked, asked)
-    assert (tracking.question, score(tracking, "b"), score(answering, "b")) == (
-        "Question: 2?",
-        0.5,
-        1,
-    )
+    question = "Question: Find all variables that hold {}."
+    tracked = f"A = 1\n{question.format(1)} A\n\nB = 2\n{question.format(2)}"
+    asked = "A document.\n\nGive no other words.\n\nQuestion: who?"
+    records = ({"input": text, "outputs": ["B", "C"]} for text in (tracked, asked))
+    tracking, answering = read(tmp_path, *records)
+    assert tracking.question == question.format(2)
+    assert (score(tracking, "b"), score(answering, "b")) == (0.5, 1)
+
+
+def test_a_ruler_task_is_named_by_its_folder_and_a_users_file_by_itself(tmp_path, monkeypatch):
+    assert read(tmp_path, RULER, name="niah_single_1/validation")[0].task == "niah_single_1"
+    monkeypatch.chdir(tmp_path / "files" / "niah_single_1")
+    assert next(read_problems("validation.jsonl")).task == "niah_single_1"
+    assert read(tmp_path, PLAIN, name="mine/dev")[0].task == "dev"
 
 
 @pytest.mark.parametrize(
@@ -80,7 +87,6 @@ def test_rulers_example_stays_in_the_context_and_its_questions_take_any_answer(t
     [
         PLAIN,
         {"input": "Where?", "context": PLAIN["context"], "answers": ["Norway", "Oslo"]},
-        {"id": "7", "pid": "7_0", "input": f"Where?\n\n{PLAIN['context']}", "output": "Oslo"},
         {
             "document": {"text": PLAIN["context"], "summary": {"text": "Short."}},
             "question": {"text": "Where?", "tokens": ["Where"]},
@@ -88,7 +94,7 @@ def test_rulers_example_stays_in_the_context_and_its_questions_take_any_answer(t
         },
         {"context": PLAIN["context"], "question": "Where?", "answers": {"text": ["Oslo"]}},
     ],
-    ids=["plain", "longbench", "scrolls", "narrativeqa", "squad"],
+    ids=["plain", "renamed", "narrativeqa", "squad"],
 )
 def test_question_answer_records_give_one_problem(tmp_path, record):
     (problem,) = read(tmp_path, record)
@@ -97,15 +103,12 @@ def test_question_answer_records_give_one_problem(tmp_path, record):
     assert (score(problem, "oslo."), score(problem, "in Oslo")) == (1, 2 / 3)
 
 
-def test_scrolls_merges_references_and_keeps_options_with_the_question(tmp_path):
-    text = "Who?\n\n (A) Ann\n (B) Bo\n\n\nFirst part.\n\nSecond part."
-    rows = [(1, "Ann"), (1, "Annie"), (2, "Bo")]
-    one, two = read(tmp_path, *({"id": i, "pid": "p", "input": text, "output": a} for i, a in rows))
-    assert (one.answers, two.answers) == (("Ann", "Annie"), ("Bo",))
-    assert one.context == "First part.\n\nSecond part."
-    assert "(B) Bo" in one.question
-    whole = {"id": 1, "pid": "p", "input": "Text.\n\nWho?", "output": "Bo", "query_start_index": 7}
-    assert [(p.text, p.question) for p in read(tmp_path, whole)] == [("Text.\n\nWho?", "Who?")]
+@pytest.mark.parametrize("field", ["options", "choices"])
+@pytest.mark.parametrize("answer", ["Oslo", "C", "c", "(C) Oslo", ["Oslo", "C"]])
+def test_a_users_options_are_shown_and_graded_as_a_choice(tmp_path, field, answer):
+    (problem,) = read(tmp_path, PLAIN | {field: ["Rome", "Bern", "Oslo"], "answer": answer})
+    assert "(A) Rome\n(B) Bern\n(C) Oslo\n" in problem.question
+    assert [score(problem, text) for text in ("C", "oslo.", "B", "D")] == [1, 1, 0, 0]
 
 
 def test_choices_and_numbers(tmp_path):
@@ -148,15 +151,23 @@ def test_parquet_and_a_windows_array_give_the_same_problem(tmp_path, record):
         (PLAIN | {"question": " "}, "question is empty"),
         (PLAIN | {"context": {"a": 1}}, "context must be text"),
         (PLAIN | {"context": "cut \ud83d"}, "context holds half of an escaped character"),
-        (PLAIN | CHOICES, "answer must be A, B, C or D"),
+        (PLAIN | CHOICES, "answer must be one option's text or letter, A to D"),
+        (PLAIN | {"options": ["Rome", "Oslo"], "answer": 1}, '.* "1" is neither'),
+        (PLAIN | {"options": ["B", "A"], "answer": "A"}, '.* "A" is both'),
+        (PLAIN | {"options": "Rome|Oslo"}, "a choice needs a list of 2 to 26 options"),
+        (PLAIN | {"choice_A": "x", "choice_C": "y"}, "the field choice_B is missing"),
+        (PLAIN | {"option_a": "Oslo"}, "the field 'option_a' belongs to a format that is not"),
+        (PLAIN | {"all_classes": ["Oslo"]}, "the field 'all_classes' belongs"),
+        (PLAIN | {"answer_prefix": "In", "task": "trec"}, "task 'trec' is none of RULER's"),
         (GRAPHWALKS | {"prompt": "a -> b"}, "a GraphWalks prompt needs .* 'Operation:'"),
         (GRAPHWALKS | {"answer_nodes": "['ab' 'cd']"}, "answer_nodes must be a list"),
         (MRCR | {"prompt": "hello"}, "an MRCR prompt is a JSON list"),
         (MRCR | {"prompt": TURNS[:2]}, "the last message of prompt must be the user's"),
         (MRCR | {"prompt": [{"content": "x"}, *TURNS]}, "message 1 of prompt needs a role"),
         (MRCR | {"answer": "Zoë sings"}, "answer does not start with"),
-        (RULER | {"input": "Just hay."}, "no line of input starts a RULER question"),
-        ({"id": 1, "pid": "p", "input": "A report.", "output": "x"}, ".* summaries are not graded"),
+        (RULER | {"input": "Just hay."}, ".* but input has none of its questions"),
+        (RULER | {"input": "Sums.\nQuestion: 2 + 2?"}, ".* but input has none of its questions"),
+        (RULER | {"input": "Sums.\nQuestion: 1?", "instructions": ["2?"]}, "L-Eval's sets are not"),
     ],
 )
 def test_a_bad_record_is_named_with_its_cause(tmp_path, record, message):

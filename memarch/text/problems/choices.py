@@ -14,24 +14,27 @@ LETTER = rf"{CAPITAL}|(?<![\w'.])[a-z](?=[)\]}}]|\.?$|\.\s)"
 GAP = r"(?:[\W_]|\b(?:option|choice|letter|most|probably|likely|clearly|therefore)\b)*$"
 OPENS = re.compile(GAP, re.I)
 DECLARES = re.compile(
-    r"(\b(answer|(correct|right|best|final|my) (option|choice|letter|one))\b(.* (is|be))?"
+    r"(\b(answer|(correct|right|best|final|my) (option|choice|letter|one))\b(.* (is|(would|must|to) be))?"
     rf"|\b(choose|pick|select|go with|I'd say|I would say)|boxed|答案[是为]?|选择?){GAP}",
     re.I,
 )
 INTRODUCES = re.compile(rf"(\b(is|is in|therefore|hence)|'s){GAP}", re.I)
 HEADS = re.compile(rf":\s*\n{GAP}", re.I)
 DOUBTS = re.compile(
-    r"n't|\b(might|may|could|if|unless|whether|suppose|some(one)?|many|tempt\w+|at first|initially"
-    r"|not|never|none|neither|nor|rather than|incorrect|wrong|rul\w+ out|eliminat\w+)\b",
+    r"n't|\b(not|never|none|neither|nor|rather than|incorrect|wrong|rul\w+ out|eliminat\w+"
+    r"|(might|may|could)(?! be\b)|if|unless|whether|suppose|tempt\w+|at first|initially"
+    r"|(?<!\bI )(?<!\bwe )(thought|(think|believe|argue|assume|claim)s?))\b",
     re.I,
 )
+# In "the claim that is not true is B", nothing is doubted.
+DESCRIBES = re.compile(rf"\b\w+ (that|which|who) (?!the|it).* is{GAP}", re.I)
 ENDS_LABEL = re.compile(r"[)\]}）]|'?([.:,。]| *$| *\n| +[-–—(]| because)")
 APPROVES = re.compile(r"\W? (is|seems) (the )?(correct|right|best|answer)", re.I)
 REJECTS = re.compile(r"\W?(\?| (is|was|seems) ?(n't|not|incorrect|wrong)|,? but \S+( is)? not)")
 JOINS = r"\)?(,? or |,? and |, ?|/)\(?"
 PRECEDES_ANOTHER = re.compile(rf"{JOINS}{CAPITAL}(?!\)? (is|are))")
 FOLLOWS_ANOTHER = re.compile(rf"{CAPITAL}{JOINS}$")
-LISTS = re.compile(r"\W+\w.*\n\W*(Option )?B[.):]", re.S)
+LISTS = re.compile(r"\W+\w.*\n\W*(Option )?B ?[-.):]", re.S)
 CONCLUDES = re.compile(
     r"\b(final|wait|actually|correct\w*|reconsider\w*|mistake|therefore|thus|so|boxed)\b", re.I
 )
@@ -67,7 +70,8 @@ def _mentions(reply: str, options: Sequence[str]) -> Iterator[tuple[int, str, in
         text, before, after = found[0], reply[: found.start()], reply[found.end() :]
         letter = letters[texts.index(text.lower())] if text.lower() in spelled else text.upper()
         clause = re.split(r"[.!?;]\s|\b(?:so|but|thus)\b|, the\b|\n(?=.*\w{7})", before[-200:])[-1]
-        if letter not in letters or DOUBTS.search(clause) or REJECTS.match(after):
+        doubted = DOUBTS.search(DESCRIBES.sub("", clause)) or REJECTS.match(after)
+        if doubted or letter not in letters:
             continue
         if PRECEDES_ANOTHER.match(after) or FOLLOWS_ANOTHER.search(clause):
             continue

@@ -11,6 +11,7 @@ from itertools import combinations
 ARTICLES = re.compile(r"\b(a|an|the)\b")
 # Chinese and Japanese have no spaces, so each of their characters counts as a token.
 UNSPACED = re.compile("([\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff])")
+CHINESE_MARKS = re.compile(r"[\s！-／：-＠［-｀｛-､、-〃》-】〔-〟〰〾〿–—‘’‛-‟…‧﹏]")
 # The marks that make -5, <5, .5, 1.5, 1/5, C++ and O- answers of their own.
 MEANINGFUL = r"(?<=\d)\W(?=\d)|(?<![\w.])[-<>.]{1,2}(?=\$?\d)|(?<=\b[a-z])[-+#]+(?!\w)"
 
@@ -34,8 +35,7 @@ def plain(text: str) -> str:
 
 
 def squad_words(text: str) -> str:
-    bare = text.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
-    return " ".join(ARTICLES.sub(" ", bare).split())
+    return " ".join(ARTICLES.sub(" ", _without_punctuation(text)).split())
 
 
 def ascii_words(text: str) -> str:
@@ -45,7 +45,7 @@ def ascii_words(text: str) -> str:
 
 
 def characters(text: str) -> str:
-    return " ".join(c for c in text.lower() if not (c.isspace() or _is_punctuation(c)))
+    return " ".join(CHINESE_MARKS.sub("", _without_punctuation(text)))
 
 
 def words_and_numbers(text: str) -> str:
@@ -57,6 +57,10 @@ def words_and_numbers(text: str) -> str:
     spaced = UNSPACED.sub(r" \1 ", bare)
     words = [word for word in spaced.split() if not ARTICLES.fullmatch(word)]
     return " ".join(words or spaced.split() or text.split())
+
+
+def _without_punctuation(text: str) -> str:
+    return text.lower().translate(dict.fromkeys(map(ord, string.punctuation)))
 
 
 def _is_punctuation(character: str) -> bool:
