@@ -7,7 +7,10 @@ import os
 import random
 import re
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Generator, Mapping, Sequence
+from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -46,6 +49,13 @@ TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum (model|context) length|(prompt|input) is too long",
     re.IGNORECASE,
 )
+MODERATED = re.compile(
+    r"content_(filter|policy_violation)|flagged|requires moderation|data_inspection_failed"
+)
+UNSUPPORTED = re.compile(
+    r"unsupported|not support|unknown|unrecognized|not permitted|deprecated|only (be set|1\b)",
+    re.IGNORECASE,
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +75,8 @@ class EndpointModel(LanguageModel):
         super().__init__(settings, cache)
         self.url = self.identity["endpoint"]
         self._secret = _read_key(settings.api_key_env)
-        self._limit_name = "max_tokens"
-        self._warned = threading.Lock()
+        self._left_out = {"max_completion_tokens"}
+        self._warned: defaultdict[str, Any] = defaultdict(threading.Lock)
         self._tokenizer = None
         if settings.tokenizer:
             require_extra("transformers")
@@ -157,32 +167,44 @@ class EndpointModel(LanguageModel):
         )
 
     def _attempt(self, client: Any, request: Request) -> Reply:
-        limit_name = self._limit_name
         body = {
             "model": self.name,
             "messages": [dict(message) for message in request.messages],
             "temperature": request.temperature,
             "seed": request.seed % 2**31,
-            limit_name: request.max_tokens,
+            **dict.fromkeys(("max_tokens", "max_completion_tokens"), request.max_tokens),
         }
+        left_out = self._left_out  # other threads replace it
+        body = {name: value for name, value in body.items() if name not in left_out}
         try:
             response = client.post("chat/completions", content=json.dumps(body))
         except httpx.TimeoutException:
             raise _TryAgain(f"no answer within model.timeout={self.settings.timeout:g} s") from None
         except httpx.RequestError as error:
             raise _TryAgain(f"the connection failed: {self._shown(error)}") from None
-        if response.is_success:
+        status = _status(response)
+        if status < 300:
             return self._reply(request, response)
-        renamed = response.status_code == 400 and "max_completion_tokens" in response.text
-        if renamed and limit_name == "max_tokens":
-            self._limit_name = "max_completion_tokens"  # OpenAI's reasoning models insist
+        if status in (400, 422) and self._adapts(body, response.text):
             return self._attempt(client, request)
-        return self._refusal(response)
+        return self._refusal(status, response)
 
-    def _refusal(self, response: Any) -> Reply:
-        status, body = response.status_code, response.text
+    def _adapts(self, body: dict[str, Any], complaint: str) -> bool:
+        """Reasoning models rename the limit, and many take no temperature or no seed."""
+        if "max_tokens" in body and "max_completion_tokens" in complaint:
+            self._left_out = self._left_out - {"max_completion_tokens"} | {"max_tokens"}
+            return True
+        for name in ("seed", "temperature"):
+            if name in body and name in complaint and UNSUPPORTED.search(complaint):
+                self._warn_once(f"{self.name} takes no {name}, so it samples in its own way")
+                self._left_out = self._left_out | {name}
+                return True
+        return False
+
+    def _refusal(self, status: int, response: Any) -> Reply:
+        body = response.text
         said = f"status {status}: {self._shown(body)}"
-        if status == 400 and re.search(r'"content_(filter|policy_violation)"', body):
+        if status in (400, 403) and MODERATED.search(body):
             return Reply("", "", "filtered", 0, 0)
         if status == 413 or (status != 429 and TOO_LONG.search(body)):
             raise PromptTooLong(f"a prompt does not fit {self.name}; prompts are never cut: {said}")
@@ -218,9 +240,8 @@ class EndpointModel(LanguageModel):
             self._refuse_cut(request, counts[0])
         else:
             counts = [self._prompt_tokens(request), self.count_tokens(field + content)]
-            if self._warned.acquire(blocking=False):
-                how = "counted by model.tokenizer" if self._tokenizer else "estimated from length"
-                log.warning("%s reports no token usage, so tokens are %s", self.url, how)
+            how = "counted by model.tokenizer" if self._tokenizer else "estimated from length"
+            self._warn_once(f"{self.url} reports no token usage, so tokens are {how}")
         return Reply(text, reasoning, finish, counts[0], counts[1])
 
     def _refuse_cut(self, request: Request, read: int) -> None:
@@ -236,6 +257,10 @@ class EndpointModel(LanguageModel):
                 "cut the prompt; give the server a longer context"
             )
         self._refuse_beyond_context(read, request.max_tokens)
+
+    def _warn_once(self, message: str) -> None:
+        if self._warned[message].acquire(blocking=False):
+            log.warning("%s", message)
 
     def _redacted(self, text: str) -> str:
         # A short stand-in such as EMPTY is no secret, and may be a word of a reply.
@@ -271,6 +296,24 @@ def _text(content: Any) -> str:
     return content or ""
 
 
+def _status(response: Any) -> int:
+    """A gateway that has already sent 200 puts the error, and its status, in the body."""
+    try:
+        body = response.json()
+        error = body.get("error") or body["choices"][0]["error"]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        error = None
+    if not (error and response.is_success):
+        return response.status_code
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    if re.fullmatch(r"[45]\d\d", code):
+        return int(code)
+    return 400 if re.search(f"invalid_|{MODERATED.pattern}", str(error)) else 500
+
+
 def _retry_after(headers: Mapping[str, str]) -> float:
-    seconds = headers.get("retry-after", "")
-    return float(seconds) if re.fullmatch(r"\d+(\.\d+)?", seconds) else 0.0
+    for name, seconds in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"\d+(\.\d+)?", headers.get(name, "")):
+            return float(headers[name]) * seconds
+    date = parsedate_tz(headers.get("retry-after"))
+    return mktime_tz(date) - time.time() if date and date[0] < 10_000 else 0.0

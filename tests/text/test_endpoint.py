@@ -10,6 +10,7 @@ import traceback
 import urllib.request
 from collections import Counter
 from dataclasses import replace
+from email.utils import formatdate
 
 import pytest
 
@@ -26,6 +27,9 @@ from tests.text.servers import completion, echo, serving
 
 pytest.importorskip("httpx")
 KEY = "sk-made/up-0123456789"
+MODERATION = {
+    "error": {"code": 403, "metadata": {"reasons": ["x"], "flagged_input": "context size"}}
+}
 
 
 @pytest.fixture
@@ -71,6 +75,9 @@ def test_requests_overlap_up_to_the_limit_and_keep_their_order(server):
         ((200, ""), "not a chat completion"),
         ((200, "<html>"), "not a chat completion: <html>"),
         ((200, {"choices": []}), "not a chat completion"),
+        ((200, {"error": {"code": 502, "message": "down"}}), "status 502.*down"),
+        ((200, {"error": "overloaded"}), "status 500.*overloaded"),
+        ((200, {"choices": [{"message": {"content": "ha"}, "error": {"code": 429}}]}), "429"),
         (completion(None, finish=None), "an empty reply"),
         (completion("half", finish="abort"), "abort"),
         (completion("half", finish="network_error"), "network_error"),
@@ -98,12 +105,66 @@ def test_an_empty_reply_is_the_models_only_if_every_attempt_gives_it(server, tmp
     assert model.generate(asking("a"))[0].text == "A"
 
 
-def test_retry_after_is_obeyed(server):
-    times = []
-    steps = [(429, "", ("retry-after", "0.4")), completion("late")]
-    server.answer = lambda body: times.append(time.monotonic()) or steps.pop(0)
+@pytest.mark.parametrize("form", ["seconds", "milliseconds", "date"])
+def test_retry_after_is_obeyed(server, form):
+    due = int(time.time()) + 2 if form == "date" else time.time() + 0.4
+    header = {
+        "seconds": ("retry-after", "0.4"),
+        "milliseconds": ("retry-after-ms", "400"),
+        "date": ("retry-after", formatdate(due, usegmt=True)),
+    }[form]
+    times, steps = [], [(429, "", header), completion("late")]
+    server.answer = lambda body: times.append(time.time()) or steps.pop(0)
     connect(server).generate(asking("a"))
-    assert times[1] - times[0] >= 0.4
+    assert times[1] >= max(due, times[0] + 0.4 * (form != "date"))
+
+
+@pytest.mark.parametrize(
+    "value", ["soon", "-1", "Wed, 21 Oct 2015 07:28:00 GMT", "1 Jan 99999 0:0"]
+)
+def test_a_useless_retry_after_is_ignored(server, value):
+    server.script = [(503, "", ("retry-after", value))]
+    assert connect(server).generate(asking("a"))[0].text == "A"
+
+
+@pytest.mark.parametrize(
+    ("status", "complaint"),
+    [
+        (400, "Unsupported parameter: '{}' is not supported with this model."),
+        (400, "Invalid JSON payload received. Unknown name '{}': Cannot find field."),
+        (422, "body.{}: Extra inputs are not permitted"),
+    ],
+)
+@pytest.mark.parametrize("rejected", [{"temperature"}, {"seed"}, {"temperature", "seed"}])
+def test_what_a_server_rejects_is_left_out(server, caplog, status, complaint, rejected):
+    def answer(body):
+        named = sorted(rejected & body.keys())
+        return (status, {"error": complaint.format(named[0])}) if named else echo(body)
+
+    server.answer = answer
+    replies = connect(server, retries=0).generate(asking(*"abcd"))
+    assert [reply.text for reply in replies] == list("ABCD")
+    for name in ("temperature", "seed"):
+        assert caplog.text.count(f"takes no {name}") == (name in rejected)
+        assert all(name in body for body in server.seen) == (name not in rejected)
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((400, {"error": {"message": "temperature must be at most 2"}}), "at most 2"),
+        ((403, {"error": {"message": "This key is disabled"}}), "refuses access"),
+        ((200, {"error": {"code": 401, "message": "No such user"}}), "refuses access"),
+        ((200, {"error": {"code": 402, "message": "Add credits"}}), "402.*Add credits"),
+        ((200, {"error": {"type": "invalid_request_error"}}), "refuses a request"),
+        ((200, {"error": {"code": 400, "message": "maximum context length"}}), "does not fit"),
+    ],
+)
+def test_an_error_that_no_retry_would_cure_stops_the_run_at_once(server, answer, cause):
+    server.answer = answer
+    with pytest.raises(UsageError, match=cause):
+        connect(server).generate(asking("a"))
+    assert len(server.seen) == 1
 
 
 @pytest.mark.parametrize(
@@ -122,6 +183,8 @@ def test_retry_after_is_obeyed(server):
         (completion(None, "content_filter"), ("", "", "filtered")),
         (completion(None, refusal="no"), ("", "", "filtered")),
         ((400, {"error": {"code": "content_filter"}}), ("", "", "filtered")),
+        ((403, MODERATION), ("", "", "filtered")),
+        ((200, MODERATION), ("", "", "filtered")),
     ],
 )
 def test_what_the_model_did_is_a_reply(server, answer, expected):
