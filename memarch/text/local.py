@@ -1,6 +1,7 @@
 """A Hugging Face model that runs in this process."""
 
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,9 @@ class LocalModel(LanguageModel):
         self.config = load(transformers.AutoConfig.from_pretrained, self.name)
         self.tokenizer = load(transformers.AutoTokenizer.from_pretrained, self.name)
         self.identity["revision"] = revision(self.name)
+        self.rope_switch = _rope_switch(self.config.get_text_config())
+        if self.rope_switch:  # replies cached without it may depend on their batch
+            self.identity["rope_switch"] = self.rope_switch
         self.chat = settings.chat and bool(self.tokenizer.chat_template)
         self.context = self._context()
         self.device = _device(settings.device)
@@ -124,11 +128,11 @@ class LocalModel(LanguageModel):
         prompts = [self.prompt(request.messages) for request in requests]
         # Sorted, prompts that start alike are neighbours, and their start is computed once.
         order = sorted(range(len(prompts)), key=lambda i: (requests[i].max_tokens, prompts[i]))
-        # A recurrent state would take in the padding.
-        size = self.settings.batch if self.config.is_encoder_decoder or self.plain_kv else 1
+        size = self.settings.batch if self.config.is_encoder_decoder or self._shares else 1
         for start in range(0, len(order), size):
             batch = order[start : start + size]
-            outputs = self._write([prompts[i] for i in batch], [requests[i] for i in batch])
+            asked = [requests[i] for i in batch]
+            outputs = self._write([prompts[i] for i in batch], asked, Sampler(asked))
             for index, written in zip(batch, outputs, strict=True):
                 reply = self.reply(prompts[index], written, requests[index].max_tokens)
                 yield index, self._keep(requests[index], reply)
@@ -150,12 +154,26 @@ class LocalModel(LanguageModel):
             return False
         return all(type(layer) is DynamicLayer for layer in self._cache_layers())
 
+    @property
+    def _shares(self) -> bool:
+        """A recurrent state would take in a batch's padding, and longrope its longest length."""
+        return self.plain_kv and not self.rope_switch
+
     def _cache_layers(self) -> list[Any]:
         return DynamicCache(config=self.config).layers
 
     @torch.inference_mode()
-    def _write(self, prompts: list[list[int]], requests: list[Request]) -> list[list[int]]:
+    def _write(
+        self, prompts: list[list[int]], requests: list[Request], sampler: "Sampler"
+    ) -> list[list[int]]:
         width, stops = max(map(len, prompts)), self.stop_tokens
+        if 0 < (room := self.rope_switch + 1 - width) < requests[0].max_tokens:
+            # Past the switch every cached key is stale, so the text so far is read again.
+            (head,) = self._write(prompts, [replace(requests[0], max_tokens=room)], sampler)
+            if head[-1] in stops:
+                return [head]
+            rest = replace(requests[0], max_tokens=requests[0].max_tokens - room)
+            return [head + self._write([prompts[0] + head], [rest], sampler)[0]]
         filler = stops[0] if stops else 0
         encoder = self.config.is_encoder_decoder
         gaps = [(0, width - len(p)) if encoder else (width - len(p), 0) for p in prompts]
@@ -164,14 +182,14 @@ class LocalModel(LanguageModel):
         ]
         start = 1 if encoder else width
         limits = torch.tensor([start + r.max_tokens for r in requests], device=self.device)
-        prefilled = self.plain_kv and min(map(len, prompts)) > 1
+        prefilled = self._shares and min(map(len, prompts)) > 1
         output = self.network.generate(
             input_ids=torch.stack([pad(row, gap, value=filler) for row, gap in rows]),
             attention_mask=torch.stack([pad(torch.ones_like(row), gap) for row, gap in rows]),
             max_new_tokens=max(request.max_tokens for request in requests),
             eos_token_id=stops or None,
             pad_token_id=filler,
-            logits_processor=[Sampler(requests)],
+            logits_processor=[sampler],
             stopping_criteria=[lambda tokens, _scores, **_: tokens.shape[1] >= limits],
             **({"past_key_values": self._prefill(prompts, width)} if prefilled else {}),
         )
@@ -264,6 +282,12 @@ class Sampler:
 def revision(name: str) -> str | None:
     """The commit that a hub model is read from. A folder of one's own has none."""
     return extract_commit_hash(load(cached_file, name, filename=transformers.CONFIG_NAME), None)
+
+
+def _rope_switch(config: Any) -> int:
+    """The length past which longrope gives all positions other frequencies; 0 for other models."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
 
 
 def _device(name: str) -> torch.device:

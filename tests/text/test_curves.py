@@ -168,6 +168,40 @@ def test_one_shared_reading_equals_kvpress_on_its_own(tiny_model, name):
         torch.testing.assert_close(logits, output.logits[0, -1], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("name", sorted(PRESSES.keys() - {"streaming_llm"}))
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@torch.inference_mode()
+def test_a_half_precision_cache_is_ranked_without_ties(tiny_model, name, dtype):
+    pytest.importorskip("kvpress")
+    reader, press, ranked = (
+        Reader(opened(tiny_model, dtype=dtype)),
+        make_press(Policy(name, None)),
+        [],
+    )
+    score, eviction = press.score, Eviction(press, 100)
+    press.score = lambda *arguments: ranked.append(score(*arguments)) or ranked[-1]
+    with evicting(reader.network, {name: eviction}, seed=0):
+        full = reader.read([*range(256)])
+    assert cache_bytes(eviction.cache) == 128 * 100
+    assert {weight.dtype for weight in reader.network.parameters()} == {getattr(torch, dtype)}
+    # The sinks and the window are kept anyway, and tie on purpose.
+    assert all(len(head[4:-64].unique()) == 188 for scores in ranked for head in scores[0])
+    if name == "keydiff":
+        keys = full.layers[1].keys[0, 0]
+        directions = keys.double() / keys.double().norm(dim=1, keepdim=True)
+        unlike = (directions @ directions.mean(0)).argsort()[:100]
+        assert torch.equal(eviction.cache.layers[1].keys[0, 0], keys[unlike])
+
+
+def test_a_question_that_crosses_longropes_switch_is_not_scored(tmp_path):
+    pytest.importorskip("kvpress")
+    answerer = Answerer(opened(tiny.save_longrope(tmp_path / "model", switch=40)), tmp_path)
+    places = [[token] for token in range(64)]
+    prompts = [TokenPrompt([*range(tokens)], [[1, 2]], places) for tokens in (37, 38, 40, 41)]
+    statuses = [answerer.answers(prompt, Policy("full_cache", None)).status for prompt in prompts]
+    assert statuses == ["ok", "not_applicable", "not_applicable", "ok"]
+
+
 def test_answers_do_not_depend_on_the_other_policies(tiny_model, tmp_path):
     pytest.importorskip("kvpress")
     model, episode = opened(tiny_model), TextRecall().episode(0, 0, 0, 0)

@@ -29,10 +29,12 @@ def save_t5(folder):
     return tiny.save(folder, transformers.T5ForConditionalGeneration, config, template=None)
 
 
-@pytest.mark.parametrize("save", [tiny.save_llama, tiny.save_mamba, save_t5])
+@pytest.mark.parametrize("save", [tiny.save_llama, tiny.save_mamba, save_t5, tiny.save_longrope])
 def test_a_batch_equals_greedy_decoding_without_a_cache(save, tmp_path):
     model = opened(save(tmp_path))
     requests = [asking(text, 4 + index) for index, text in enumerate(TEXTS)]
+    # With the template, these end just before longrope's switch, at it, and just past it.
+    requests += [asking(TEXTS[0][:length]) for length in (14, 17, 18, 19)]
     replies = model.generate(requests)
     assert len({reply.text[:3] for reply in replies}) > 1
     for request, reply in zip(requests, replies, strict=True):
@@ -45,6 +47,14 @@ def test_a_batch_equals_greedy_decoding_without_a_cache(save, tmp_path):
         assert reply.text == model.tokenizer.decode(written, skip_special_tokens=True)
         assert (reply.prompt_tokens, reply.completion_tokens) == (len(prompt), len(written))
         assert reply.finish == ("stop" if 257 in written else "length")
+
+
+def test_replies_cached_before_longrope_was_kept_apart_are_not_reused(tmp_path):
+    folder = tiny.save_longrope(tmp_path / "model")
+    earlier = opened(folder, tmp_path / "replies")
+    del earlier.identity["rope_switch"]
+    earlier.generate([asking("a")])
+    assert not opened(folder, tmp_path / "replies").generate([asking("a")])[0].cached
 
 
 def test_a_prompt_that_mambas_cache_would_garble_is_refused(tmp_path):

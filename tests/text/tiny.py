@@ -46,6 +46,24 @@ def save_llama(folder, context=4096, template=TEMPLATE):
     return save(folder, LlamaForCausalLM, config, template)
 
 
+def save_longrope(folder, switch=36):
+    from transformers import Phi3Config, Phi3ForCausalLM
+
+    rope = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 100.0}
+    config = Phi3Config(
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=256,
+        original_max_position_embeddings=switch,
+        rope_parameters={"rope_type": "longrope", **rope},
+        initializer_range=0.3,
+        **TOKENS,
+    )
+    return save(folder, Phi3ForCausalLM, config)
+
+
 def save_mamba(folder):
     from transformers import MambaConfig, MambaForCausalLM
 

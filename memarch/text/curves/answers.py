@@ -86,6 +86,9 @@ class Answerer:
         self, reader: Reader, prompt: TokenPrompt, policies: list[Policy]
     ) -> dict[str, Answers]:
         tokens = len(prompt.context)
+        if tokens <= self.model.rope_switch < prompt.length:
+            reason = "longrope changes its frequencies within the question, which voids the cache"
+            return {policy.key: Answers("not_applicable", reason) for policy in policies}
         plans = {policy.key: self._plan(policy, tokens) for policy in policies}
         found = {key: plan for key, plan in plans.items() if isinstance(plan, Answers)}
         if len(found) == len(policies):

@@ -1,6 +1,7 @@
 """Bounding a cache with kvpress's policies, each applied to the same reading of the context."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -68,7 +69,12 @@ def evicting(network: Any, evictions: Mapping[str, Eviction], seed: int) -> Iter
 
     def evict(attention: Any, _inputs: Any, kwargs: dict[str, Any], _output: Any) -> None:
         layer = kwargs["past_key_values"].layers[attention.layer_idx]
-        keys, values, hidden = layer.keys, layer.values, kwargs["hidden_states"]
+        # Scores in half precision tie, and which of the tied tokens stay is then arbitrary.
+        hidden, keys, values = (
+            t.float() for t in (kwargs["hidden_states"], layer.keys, layer.values)
+        )
+        dtype = layer.keys.dtype
+        attention = attention if dtype == torch.float32 else copy.deepcopy(attention).float()
         for eviction in evictions.values():
             # kvpress rounds down, and the half keeps that clear of floating-point error.
             eviction.press.compression_ratio = 1 - (eviction.kept + 0.5) / keys.shape[2]
@@ -76,7 +82,7 @@ def evicting(network: Any, evictions: Mapping[str, Eviction], seed: int) -> Iter
                 torch.manual_seed(seed + attention.layer_idx)
                 try:
                     kept = eviction.press.compress(attention, hidden, keys, values, None, kwargs)
-                    eviction.cache.update(*kept, attention.layer_idx)
+                    eviction.cache.update(*(part.to(dtype) for part in kept), attention.layer_idx)
                 except Exception as error:
                     eviction.error = error
 
