@@ -163,7 +163,8 @@ def _fitted(
     from memarch.model.settings import BackboneSettings
     from memarch.tasks.recall import Recall
     from memarch.training.budget import Infeasible, fit_size, forget_fits
-    from memarch.training.setup import Setup, keeping_random_state
+    from memarch.training.generators import keeping_random_state
+    from memarch.training.setup import Setup
     from memarch.training.sharing import divided
 
     setup = Setup(

@@ -12,7 +12,8 @@ from memarch.model.embedding import Vocabulary
 from memarch.tasks.base import Task
 from memarch.tasks.episode import Cell, Draw, Episode
 from memarch.training.budget import Infeasible, fit_size, forget_fits
-from memarch.training.setup import Setup, keeping_random_state
+from memarch.training.generators import keeping_random_state
+from memarch.training.setup import Setup
 from memarch.training.sharing import divided
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from memarch.hf.plugins import with_plugins
 from memarch.layers import registry
 from memarch.model.backbone import Backbone
 from memarch.model.embedding import Vocabulary
-from memarch.training.setup import keeping_random_state, seed_generators
+from memarch.training.generators import keeping_random_state, seed_generators
 
 
 def built_backbone(config: MemarchConfig, seed: int) -> Backbone:

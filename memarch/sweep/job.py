@@ -77,6 +77,8 @@ class Job(ABC):
     """Whether it runs a user's code, and so gets a process of its own even when it is alone."""
     rehearsed = False
     """Whether even `outline` runs a user's code, and so is tried in another process first."""
+    auto_device = "auto"
+    """What `device=auto` takes. The runner sets it, unless the job goes to another machine."""
 
     def __init__(self, values: Mapping[str, Any], classes: tuple[type, ...] = ()) -> None:
         """A subclass goes on to refuse bad settings. It opens no model and builds no layer."""
@@ -111,8 +113,12 @@ class Job(ABC):
     def changes(self) -> Settings:
         return without(changed(dict(flatten(self.config)), self.defaults), (*HOUSEKEEPING, "seed"))
 
-    def workers(self) -> int:
-        """How many such jobs this machine should run at once."""
+    def placed(self, device: str) -> str:
+        """A device setting as a record names it."""
+        return self.auto_device if device == "auto" else device
+
+    def workers(self, per_gpu: int = 1) -> int:
+        """How many such jobs this machine should run at once, if a GPU holds so many."""
         return 1
 
     def meet(self, jobs: Sequence["Job"]) -> None:  # noqa: B027

@@ -31,6 +31,7 @@ Finished = Iterator[tuple[int, Any]]
 
 KILLED = "its process ended early: it crashed, exited, or was killed for lack of memory"
 ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 SUBMITIT_SHARED = (
     *("timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"),
     *("name", "stderr_to_stdout"),
@@ -50,6 +51,9 @@ class Launcher:
 
     def ready_for(self, jobs: Sequence[Job]) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
+
+    def widen(self, jobs: Sequence[Job], per_gpu: int) -> None:
+        """Now that the jobs are measured, let so many share a GPU."""
 
     def check(self, calls: Sequence[Call], seconds: float | None) -> Finished:
         """Short calls, which always run on this machine."""
@@ -91,6 +95,11 @@ class LocalLauncher(Launcher):
                 worker.executor.shutdown(kill_workers=True)
             self.idle, self.busy = [], {}
 
+    def widen(self, jobs: Sequence[Job], per_gpu: int) -> None:
+        if self.most and self.count == -1:
+            wanted = min(len(jobs), *(job.workers(per_gpu) for job in jobs))
+            self.most = max(self.most, wanted)
+
     def check(self, calls: Sequence[Call], seconds: float | None) -> Finished:
         if not self.most:
             yield from super().check(calls, seconds)
@@ -130,11 +139,24 @@ class SubmititLauncher(LocalLauncher):
         self.cluster, self.settings, self.runs_here = cluster, dict(settings), cluster == "local"
 
     def launch(self, calls: Sequence[Call]) -> Finished:
+        """On this machine submitit starts every job at once, so they go a few at a time."""
+        at_once = max(1, self.most if self.runs_here else len(calls))
+        for first in range(0, len(calls), at_once):
+            yield from ((first + n, end) for n, end in self._submit(calls[first:][:at_once]))
+
+    def _submit(self, calls: Sequence[Call]) -> Finished:
         import submitit
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
+        # Asked for no GPUs, its local executor would hide them all.
+        unhides = self.runs_here and not self.settings.get("gpus_per_node")
+        visible = os.environ.get(VISIBLE_GPUS)
+
         class Requeued(submitit.helpers.Checkpointable):
             def __call__(self, call: bytes) -> Any:
+                if unhides:
+                    del os.environ[VISIBLE_GPUS]
+                    os.environ.update({} if visible is None else {VISIBLE_GPUS: visible})
                 return _unpickled_call(call)
 
         named = {
@@ -146,7 +168,7 @@ class SubmititLauncher(LocalLauncher):
         executor = submitit.AutoExecutor(folder, self.cluster, **retries)
         executor.update_parameters(**named)
         try:
-            jobs = executor.map_array(Requeued(), list(map(_pickled, calls))) if calls else []
+            jobs = executor.map_array(Requeued(), list(map(_pickled, calls)))
         except FailedJobError as refusal:
             last_line = str(refusal).strip().rpartition("\n")[2]
             raise OSError(f"the cluster refused the jobs: {last_line}") from refusal

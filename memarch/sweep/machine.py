@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import itertools
+import os
 import platform
 import re
 import socket
@@ -10,20 +11,52 @@ from functools import cache
 from pathlib import Path
 
 import joblib
+import psutil
 import torch
 from filelock import FileLock, Timeout
 
-from memarch.errors import UsageError, unknown
+from memarch.errors import UsageError, first_line, unknown
 
 SCRATCH = ".running"
 """The folder of locks and progress, under `out`."""
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+MOST_PER_GPU = 8
+"""Processes take turns on a GPU, so more of them gain only while each waits on its own host."""
+WORKER_BYTES = 3 * 2**30
+"""An allowance for the host memory of a process that has loaded CUDA's libraries."""
 
 
-def worker_count(device: str, threads: int) -> int:
-    """One worker for each GPU, or as many as the cores can hold."""
-    if device in ("auto", "cuda") and torch.cuda.is_available():
-        return torch.cuda.device_count()
-    return 1 if device.startswith("cuda") else max(1, joblib.cpu_count() // max(1, threads))
+def worker_count(device: str, threads: int, per_gpu: int = 1) -> int:
+    """As many as the cores can hold. On GPUs, from one to `per_gpu` for each."""
+    cores = max(1, joblib.cpu_count() // max(1, threads))
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        return cores
+    gpus = 1 if ":" in device else max(1, torch.cuda.device_count())
+    hosted = min(cores, psutil.virtual_memory().available // WORKER_BYTES)
+    return gpus * max(1, min(per_gpu, MOST_PER_GPU, hosted // gpus))
+
+
+def unusable_gpu() -> str | None:
+    """Why `device=auto` takes the CPU although this machine has a card."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or torch.cuda.is_available() or not _has_card():
+        return None
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is a build without CUDA"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return first_line(error)
+    return None
+
+
+def _has_card() -> bool:
+    """By its PCI vendor and class, which show even with no driver."""
+    found = (
+        ((device / "vendor").read_text().strip(), (device / "class").read_text()[:4])
+        for device in PCI_DEVICES.glob("*")
+    )
+    return ("0x10de", "0x03") in found
 
 
 def check_device_name(setting: str) -> None:

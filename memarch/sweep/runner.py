@@ -19,12 +19,14 @@ from memarch.results.records import (
     timestamp,
     write_record,
 )
-from memarch.results.settings import spell
+from memarch.results.settings import flatten, spell
 from memarch.sweep.announcement import announce
 from memarch.sweep.job import Job, JobSpec
 from memarch.sweep.launchers import Launcher, Lost
+from memarch.sweep.machine import named_device, unusable_gpu
 from memarch.sweep.progress import Progress, counting
 from memarch.sweep.worker import Plan, execute, failed, save
+from memarch.training.forecast import Forecast
 
 
 class JobsFailed(Exception):
@@ -48,6 +50,8 @@ def run_jobs(specs: Sequence[JobSpec], launcher: Launcher) -> Sweep:
     for job in jobs:
         check_writable(job.out)
         job.meet(jobs)
+    if launcher.runs_here:
+        _place(jobs)
     with launcher.ready_for(jobs):
         _rehearse([job for job in jobs if job.rehearsed], launcher)
         plans, broken = _plan(jobs, launcher)
@@ -70,6 +74,16 @@ def run_jobs(specs: Sequence[JobSpec], launcher: Launcher) -> Sweep:
     for kind in {type(job) for job in whole}:
         kind.conclude({job: found for job, found in whole.items() if type(job) is kind})
     return Sweep(records, [problem for problem in problems.values() if problem])
+
+
+def _place(jobs: list[Job]) -> None:
+    """A job is the same whether its device was named or found."""
+    for job in jobs:
+        job.auto_device = named_device("auto").type
+    chosen = (value for job in jobs for key, value in flatten(job.config) if key.endswith("device"))
+    if "auto" in chosen and (cause := unusable_gpu()):
+        message = f"this machine has a GPU, but device=auto takes the CPU: {cause}"
+        print(f"memarch: warning: {message}", file=sys.stderr)
 
 
 def _rehearse(jobs: list[Job], launcher: Launcher) -> None:
@@ -134,6 +148,8 @@ def _announce(jobs: list[Job], launcher: Launcher, labels: dict[Job, str]) -> No
 
     if jobs := [job for job in jobs if job.forecast_key is not None]:
         found = _once_each(jobs, lambda job: job.forecast_key, call, launcher)
+        measured = (each.per_gpu for each in found.values() if isinstance(each, Forecast))
+        launcher.widen(jobs, min(measured, default=1))
         announce(found, labels, workers=max(1, launcher.most))
 
 

@@ -44,9 +44,9 @@ class Adapted(NamedTuple):
     """The reason, if the model cannot be scored."""
 
 
-def internal(default: Any) -> Any:
-    """A field that `for_cell` fills in, and that is not a `task.*` setting."""
-    return field(default=default, metadata={"internal": True})
+def internal(default: Any, names_checkpoint: bool = True) -> Any:
+    """A field that `for_cell` or `rungs` fills in, and that is not a `task.*` setting."""
+    return field(default=default, repr=names_checkpoint, metadata={"internal": True})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from memarch.errors import UsageError, require_between
 from memarch.model.embedding import Vocabulary
-from memarch.tasks.base import Task
 from memarch.tasks.episode import Capacity, Cell, Draw, Episode
 from memarch.tasks.events import BLANK, FACT, FILLER, MARKERS, QUERY, each_in_turn
+from memarch.tasks.lengths import PaddedTask
 from memarch.tasks.ramp import doublings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Chain(Task):
+class Chain(PaddedTask):
     """Each of N + I chains is `links` facts "a leads to b", through one entity of each level.
 
     A query names an entity `hops` links from its chain's end, and asks for that end. The facts
@@ -63,6 +63,9 @@ class Chain(Task):
         interference = draw.host.randint(0, self.train_interference)
         return {"delay": draw.log_uniform(self.train_delay), "interference": interference}
 
+    def length(self, cell: Cell) -> int:
+        return self.links * (self.facts + cell["interference"]) + cell["delay"] + self.phases - 1
+
     def rungs(self) -> Sequence["Chain"]:
         top = self.facts + self.train_interference
         return [
@@ -71,6 +74,7 @@ class Chain(Task):
                 facts=min(self.facts, load),
                 train_interference=max(0, load - self.facts),
                 train_delay=self.train_delay * load // top,
+                padded_to=self.training_lengths,
             )
             for load in doublings(top)
         ]

@@ -12,6 +12,7 @@ from memarch.tasks.base import internal
 from memarch.tasks.episode import Capacity, Cell, Draw, Episode, Part, Pass
 from memarch.tasks.events import FACT, QUERY, EventTask
 from memarch.tasks.headlines import half_life
+from memarch.tasks.lengths import even_lengths
 from memarch.tasks.ramp import RECIPE, WARM_UP_LOAD, doublings
 from memarch.tasks.scale import Scale
 
@@ -47,6 +48,7 @@ class Forgetting(EventTask):
     """The longest training stream. Scored streams have twice as many writes before the first key
     that is asked."""
     train_interference: int = 8
+    is_rung: bool = internal(False, names_checkpoint=False)
 
     def __post_init__(self) -> None:
         self.check_events()
@@ -71,12 +73,15 @@ class Forgetting(EventTask):
         return {"writes": self.train_delay}
 
     def training_cell(self, draw: Draw) -> Cell:
-        return {"writes": draw.host.randint(-(-self.train_delay // 4), self.train_delay)}
+        """A rung lasts only a few steps, so it has one length: the mean of its range."""
+        shortest, longest = -(-self.train_delay // 4), self.train_delay
+        lengths = [(shortest + longest) // 2] if self.is_rung else even_lengths(shortest, longest)
+        return {"writes": draw.host.choice(lengths)}
 
     def rungs(self) -> Sequence["Forgetting | EventTask"]:
-        loads = doublings(self.train_delay)
         return [
-            self.warm_up(n) if n <= WARM_UP_LOAD else replace(self, train_delay=n) for n in loads
+            self.warm_up(n) if n <= WARM_UP_LOAD else replace(self, train_delay=n, is_rung=True)
+            for n in doublings(self.train_delay)
         ]
 
     def extrapolated(self, cell: Cell) -> bool:

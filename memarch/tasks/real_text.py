@@ -115,9 +115,9 @@ class RealText(EventTask):
             places, told, asked = self._anchors(split), cell["words"], self.queries
         else:
             split, places, told, asked = "test", self._places(cell), self.words, 1
-        ends = places[draw.integers(len(places), batch, 1).cpu()]
-        text, span = self._text(split), ends + torch.arange(-told, asked + 1)
-        words = _renumbered(text.words[span].to(draw.device))
+        places, text = _on(places, draw.device), _on(self._text(split).words, draw.device)
+        ends = places[draw.integers(len(places), batch, 1)]
+        words = _renumbered(text[ends + torch.arange(-told, asked + 1, device=draw.device)])
         keys = self.key_names(draw, batch)(words[:, :-1])
         values = draw.integers(self.values, *words.shape).gather(1, words[:, 1:])
         pairs = words[:, :-1] * words.shape[1] + words[:, 1:]
@@ -198,6 +198,12 @@ def _places(text: Text, words: int, delay: int, interference: int) -> Tensor:
     in_delay = (text.since > delay // BIN) & (text.since <= delay)
     in_rivals = (text.rivals >= fewest) & (text.rivals <= interference)
     return place[in_delay & in_rivals & (place >= words)]
+
+
+@lru_cache(maxsize=32)
+def _on(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copied once, since each copy to a GPU waits for the step before it."""
+    return tensor.to(device)
 
 
 def _renumbered(words: Tensor) -> Tensor:

@@ -11,11 +11,12 @@ from memarch.errors import require_at_least, require_between, unknown
 from memarch.tasks.episode import Cell, Draw, Episode, Part, Pass
 from memarch.tasks.events import FACT, FILLER, MOST_DELAY, QUERY, EventTask, each_in_turn
 from memarch.tasks.headlines import capacity
+from memarch.tasks.lengths import PaddedTask
 from memarch.tasks.ramp import RECIPE, WARM_UP_LOAD, doublings
 from memarch.tasks.scale import Scale
 from memarch.tasks.table import Table
 
-PIECE = 1024
+PIECE = 4096
 """Filler events generated at a time, so that a long delay takes no more memory than a short one."""
 FILLERS = ("flagged", "unflagged")
 
@@ -30,7 +31,7 @@ class Writes(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recall(EventTask):
+class Recall(EventTask, PaddedTask):
     recipe: ClassVar = RECIPE | {"steps": 900}
     pass_axes: ClassVar[Sequence[str]] = ("delay",)
     episodes: ClassVar[int] = 32
@@ -84,6 +85,7 @@ class Recall(EventTask):
                 facts=min(self.facts, load),
                 train_interference=max(0, load - self.facts),
                 train_delay=self.train_delay * load // top,
+                padded_to=self.training_lengths,
             )
             for load in doublings(top)
         ]

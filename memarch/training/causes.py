@@ -9,9 +9,10 @@ import torch
 
 from memarch.errors import first_line
 from memarch.tasks.base import Task
+from memarch.training.generators import keeping_random_state
 from memarch.training.ramp import FAIR_TRIAL, MASTERY
 from memarch.training.search import Selection
-from memarch.training.setup import Setup, keeping_random_state
+from memarch.training.setup import Setup
 from memarch.training.symptoms import (
     AGES,
     RECENT,

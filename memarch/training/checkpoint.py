@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from memarch.errors import UsageError
 from memarch.files import reusable, write_atomically
+from memarch.training.generators import random_states
 
 CHECKPOINT_VERSION = 1
 
@@ -30,7 +31,7 @@ class Checkpoint:
     weights: dict[str, Tensor]
     moments: dict[int, dict[str, Tensor]]
     """The optimiser's state by parameter index. Empty once training is over."""
-    random_state: Tensor
+    random_states: dict[str, Tensor]
     progress: dict[str, Any]
 
 
@@ -40,7 +41,7 @@ def save_checkpoint(
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
     for index, moments in enumerate(optimiser):
         tensors |= {f"optimiser/{index}/{name}": tensor for name, tensor in moments.items()}
-    tensors["random"] = torch.get_rng_state()
+    tensors |= random_states(next(model.parameters()).device)
     # Copies, because safetensors refuses tied weights.
     tensors = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
     metadata = {"format_version": str(CHECKPOINT_VERSION), "progress": json.dumps(progress)}
@@ -83,6 +84,7 @@ def _unpacked(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Checkpoin
     if metadata.get("checksum") not in (None, _checksum(tensors, metadata["progress"])):
         raise ValueError("its checksum does not match")
     weights, moments = {}, dict[int, dict[str, Tensor]]()
+    generators = {"random": tensors["random"]}
     for key, tensor in tensors.items():
         section, _, name = key.partition("/")
         if section == "model":
@@ -90,4 +92,6 @@ def _unpacked(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Checkpoin
         elif section == "optimiser":
             index, _, name = name.partition("/")
             moments.setdefault(int(index), {})[name] = tensor
-    return Checkpoint(weights, moments, tensors["random"], json.loads(metadata["progress"]))
+        elif section == "random":
+            generators[key] = tensor
+    return Checkpoint(weights, moments, generators, json.loads(metadata["progress"]))

@@ -17,8 +17,9 @@ from memarch.tasks.base import Task
 from memarch.tasks.episode import Draw
 from memarch.training.budget import Infeasible, estimate_size
 from memarch.training.footprint import hardest_episode
+from memarch.training.generators import keeping_random_state
 from memarch.training.limits import check_model_fits, check_settings_fit, memory_of
-from memarch.training.setup import Setup, Shape, keeping_random_state
+from memarch.training.setup import Setup, Shape
 from memarch.training.sharing import divided
 
 PHASES_TRIED = 16
@@ -71,8 +72,6 @@ def check_runs(setup: Setup, name: str, device: torch.device | None) -> list[str
     if setup.why_not_applicable():
         return []
     check_phases(setup.layer_task)
-    if setup.train.cuda_graph and device and device.type != "cuda":
-        raise UsageError("train.cuda_graph=true needs a GPU")
     if setup.layer.needs_gpu and not interpreted():
         if device and device.type != "cuda":
             raise UsageError(f"{name} needs a GPU, and this job would run on the CPU")

@@ -12,8 +12,8 @@ from memarch.model.backbone import Backbone
 from memarch.tasks.answering import remember, token_pieces
 from memarch.tasks.base import Task
 from memarch.tasks.episode import Draw, Episode
+from memarch.training.generators import CPU
 
-CPU = torch.device("cpu")
 STEPPED_TOKENS = 1024
 """How much of the stream's end is fed a token at a time. Longer cycles are not seen."""
 STRETCH = 8

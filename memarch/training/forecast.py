@@ -1,6 +1,5 @@
 """What a job will be before it runs: its fitted size, its bytes and parameters, and its time."""
 
-import contextlib
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +13,13 @@ from memarch.model.backbone import Backbone
 from memarch.tasks.answering import predict, whole_stream
 from memarch.tasks.base import Task
 from memarch.tasks.episode import Episode
-from memarch.training.budget import Fit, Infeasible, fit_size
-from memarch.training.footprint import CPU, hardest_episode
+from memarch.training.budget import Fit, Infeasible
+from memarch.training.footprint import hardest_episode
+from memarch.training.generators import CPU, keeping_random_state
 from memarch.training.limits import check_settings_fit, memory_of
 from memarch.training.scoring import largest_batch, scoring_draws
-from memarch.training.setup import Setup, Shape, keeping_random_state
-from memarch.training.sharing import divided
+from memarch.training.search import fitting_shapes
+from memarch.training.setup import Setup
 from memarch.training.step import Stepper
 from memarch.training.trainer import VALIDATION_BATCH, VALIDATION_BATCHES
 
@@ -29,6 +29,10 @@ SAMPLED_EPISODES = 48
 ENOUGH_SECONDS, MOST_CALLS = 0.1, 10
 PIECES = (64, 256, 1024)
 """Tokens that are written at once to time the scoring. A slow layer stops at a short piece."""
+CONTEXT_BYTES = 2**30
+"""An allowance for what CUDA itself takes in each process, which PyTorch does not count."""
+HEADROOM = 3
+"""Graphs keep a second copy of a step's memory, and other shapes and cells are not measured."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Forecast:
     seconds: float | None = None
     pilot_seconds: float = 0.0
     """Spent once for all seeds."""
+    per_gpu: int = 1
+    """How many such jobs the GPU's free memory holds."""
 
 
 def forecast(setup: Setup, device: torch.device | None) -> Forecast | str:
@@ -50,9 +56,10 @@ def forecast(setup: Setup, device: torch.device | None) -> Forecast | str:
     *_, task = tasks = setup.cells_by_task()
     with keeping_random_state():
         check_settings_fit(setup, task, memory_of(device or CPU))
-        if not (first := _first_fit(setup, task)):
+        try:
+            shape, fit = next(fitting_shapes(setup, task))
+        except Infeasible:
             return "infeasible"
-        shape, fit = first
         model = setup.build_model(fit.size, shape, None if device else "torch")
         model.to(device or model.device)
         task.prepare_model(model)
@@ -62,20 +69,29 @@ def forecast(setup: Setup, device: torch.device | None) -> Forecast | str:
             return Forecast(*counts)
         step, validation = _training_seconds(model, setup, task)
         scoring = _scoring_seconds(model, setup, task)
+        per_gpu = _jobs_per_gpu(model, setup, task, fit) if device.type == "cuda" else 1
 
     shapes, rates = len(setup.candidate_shapes()), len(set(setup.search.lr)) or 1
     in_full, pilots = (1, shapes + rates - 1) if setup.search.pilot else (shapes * rates, 0)
     own = in_full * (setup.train.steps * step + validation) + scoring
     shared = pilots * (setup.search.pilot * step + validation)
-    return Forecast(*counts, len(tasks) * own, len(tasks) * shared)
+    return Forecast(*counts, len(tasks) * own, len(tasks) * shared, per_gpu)
 
 
-def _first_fit(setup: Setup, task: Task) -> tuple[Shape, Fit] | None:
-    for shape in setup.candidate_shapes():
-        with contextlib.suppress(Infeasible):
-            shape = divided(setup, task, shape)
-            return shape, fit_size(setup, task, shape)
-    return None
+def _jobs_per_gpu(model: Backbone, setup: Setup, task: Task, fit: Fit) -> int:
+    """From the longest training step, and from that stream at the batch size of scoring."""
+    torch.cuda.reset_peak_memory_stats()
+    loss = task.training_loss(model.train(), hardest_episode(task, setup.train.batch, model.device))
+    if loss.requires_grad:
+        loss.backward()
+    batch, trained = largest_batch(setup, task), max(1, task.length(task.hardest_cell()))
+    with torch.no_grad():
+        predict(model.eval(), hardest_episode(task, batch, model.device))
+    longest = max(task.length(cell) for cell in setup.cells_by_task()[task])
+    grown = 0 if setup.budget else batch * fit.profile.peaks[-1] * longest // trained
+    needed = CONTEXT_BYTES + HEADROOM * (torch.cuda.max_memory_allocated() + grown)
+    torch.cuda.empty_cache()
+    return max(1, torch.cuda.mem_get_info()[0] // needed)
 
 
 def _training_seconds(model: Backbone, setup: Setup, task: Task) -> tuple[float, float]:

@@ -7,8 +7,9 @@ from memarch.errors import UsageError, unknown
 from memarch.model.backbone import Backbone
 from memarch.tasks.base import Task
 from memarch.training.checkpoint import read_checkpoint
+from memarch.training.generators import keeping_random_state
 from memarch.training.search import checkpoint_name
-from memarch.training.setup import Setup, keeping_random_state
+from memarch.training.setup import Setup
 
 Entry = dict[str, Any]
 """One of a record's `trainings`."""

@@ -1,7 +1,6 @@
 """Muon: a matrix moves along its momentum with the singular values levelled."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,24 +18,26 @@ def is_map(parameter: Tensor) -> bool:
 
 
 def muon(
-    weights: Sequence[Tensor],
-    gradients: Sequence[Tensor],
-    momenta: Sequence[Tensor],
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    momenta: list[Tensor],
     rate: Tensor,
     weight_decay: float,
 ) -> None:
-    """In place. torch's own works in bfloat16, which is slow on most CPUs."""
+    """In place, the gradients too. torch's own works in bfloat16, which is slow on most CPUs."""
+    if not weights:
+        return
+    torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+    torch._foreach_lerp_(gradients, momenta, MOMENTUM)  # Nesterov's look ahead
+    torch._foreach_mul_(weights, 1 - rate * weight_decay)
     by_shape = defaultdict(list)
-    for weight, gradient, momentum in zip(weights, gradients, momenta, strict=True):
-        ahead = gradient.lerp(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)
+    for weight, ahead in zip(weights, gradients, strict=True):
         pair = (weight.T, ahead.T) if len(weight) > weight.shape[1] else (weight, ahead)
         by_shape[pair[0].shape].append(pair)
-    kept = 1 - rate * weight_decay
     for (_, columns), pairs in by_shape.items():
         steps = levelled(torch.stack([ahead for _, ahead in pairs]))
-        steps = steps * (rate * ADAM_RMS * columns**0.5)
-        for (weight, _), step in zip(pairs, steps, strict=True):
-            weight.mul_(kept).sub_(step)
+        steps = steps * (rate * (ADAM_RMS * columns**0.5))
+        torch._foreach_sub_([weight for weight, _ in pairs], steps.unbind())
 
 
 def levelled(x: Tensor) -> Tensor:

@@ -21,8 +21,9 @@ from memarch.tasks.answering import predict
 from memarch.tasks.base import Task
 from memarch.tasks.episode import Cell, Draw
 from memarch.training.footprint import hardest_episode
+from memarch.training.generators import keeping_random_state
 from memarch.training.limits import check_settings_fit
-from memarch.training.setup import Setup, keeping_random_state
+from memarch.training.setup import Setup
 
 BATCH = 2
 NOISE = 0.05

@@ -17,10 +17,11 @@ from memarch.tasks.base import Task
 from memarch.tasks.episode import UNSCORED, Capacity, Cell, Draw, Episode, Pass
 from memarch.training.costs import measure_costs
 from memarch.training.footprint import Profile, hardest_episode
+from memarch.training.generators import seed_generators
 from memarch.training.setup import Setup
 from memarch.units import format_bytes
 
-MOST_PER_BATCH, FEWEST_PER_BATCH = 64, 8
+MOST_PER_BATCH, FEWEST_PER_BATCH = 128, 8
 
 Row = dict[str, Any]
 
@@ -98,7 +99,7 @@ class Scorer:
     def score(self, cells: Sequence[Cell]) -> list[Row | Exception]:
         """Cells that share a pass. Those read before the model raises are still scored."""
         self.model.eval()
-        torch.default_generator.manual_seed(self.setup.seed)  # so that no pass depends on another
+        seed_generators(self.setup.seed, self.device)  # so that no pass depends on another
         tallies = [_Tally(cell, self.profile.peak(self.task.length(cell))) for cell in cells]
         for draw, batch in scoring_draws(self.setup, self.task, cells[0], self.device):
             budget = self.setup.budget or math.inf

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -86,7 +86,7 @@ def select(
     report: Callable[[float], None] = lambda share: None,
 ) -> Selection:
     """The model to score. Ties go to the first candidate."""
-    fits, rates = _fitting_shapes(setup, task), sorted(set(setup.search.lr or [setup.train.lr]))
+    fits, rates = [*fitting_shapes(setup, task)], sorted(set(setup.search.lr or [setup.train.lr]))
     if not setup.search.pilot:
         trials = _Trials(setup, task, device, checkpoints.own, report, len(fits) * len(rates))
         for (shape, fit), rate in itertools.product(fits, rates):
@@ -148,17 +148,17 @@ class _Trials:
             self.model = model
 
 
-def _fitting_shapes(setup: Setup, task: Task) -> list[tuple[Shape, Fit]]:
-    fits, refusals = [], []
-    for shape in setup.candidate_shapes():
+def fitting_shapes(setup: Setup, task: Task) -> Iterator[tuple[Shape, Fit]]:
+    """Raises the first refusal if none fits."""
+    shapes, refusals = setup.candidate_shapes(), []
+    for shape in shapes:
         try:
             shape = divided(setup, task, shape)
-            fits.append((shape, fit_size(setup, task, shape)))
+            yield shape, fit_size(setup, task, shape)
         except Infeasible as refusal:
             refusals.append(refusal)
-    if not fits:
+    if len(refusals) == len(shapes):
         raise refusals[0]
-    return fits
 
 
 def _score(candidate: Candidate, least: float = 0.0) -> float:

@@ -25,7 +25,8 @@ class TrainSettings:
     """Cycle through this many training episodes. None draws fresh ones at every step."""
     ramp: bool = True
     """Climb to the task's load from a light one, if it has a load."""
-    cuda_graph: bool = False
+    cuda_graph: bool = True
+    """On a GPU, replay each step that allows it from a CUDA graph."""
     checkpoint_seconds: float = 60.0
 
     def __post_init__(self) -> None:

@@ -1,13 +1,10 @@
 """What a layer's job trains and scores: one layer, task, budget and seed, and a grid."""
 
-import contextlib
 import itertools
-import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from memarch.layers.base import Memory
@@ -17,6 +14,7 @@ from memarch.model.backbone import Backbone
 from memarch.model.settings import BackboneSettings
 from memarch.tasks.base import Task
 from memarch.tasks.episode import Cell, derive_seed
+from memarch.training.generators import seed_generators
 from memarch.training.settings import ScoreSettings, SearchSettings, TrainSettings
 
 Shape = Mapping[str, Any]
@@ -110,25 +108,6 @@ class Setup:
             next_latent=self.train.next_latent,
         )
         return model.cuda() if self.layer.needs_gpu and torch.cuda.is_available() else model
-
-
-def seed_generators(seed: int) -> None:
-    """A plug-in may draw its weights from any of these."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """For building a model in the user's own process, whose generators must not be reseeded."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _unfit_format(layer: type[Memory], options: Shape, format: str) -> str | None:

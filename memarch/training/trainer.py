@@ -15,9 +15,11 @@ from memarch.tasks.answering import predict
 from memarch.tasks.base import Objective, Task
 from memarch.tasks.episode import derive_seed
 from memarch.training.checkpoint import load_checkpoint, save_checkpoint
+from memarch.training.generators import restore_random_states, seed_generators
+from memarch.training.graphs import GraphedStepper, recorder_for
 from memarch.training.ramp import CHECK_BATCH, CHECK_STEPS, Ramp
 from memarch.training.setup import Setup
-from memarch.training.step import GraphedStepper, Stepper, one_cycle
+from memarch.training.step import Stepper, one_cycle
 
 CURVE_POINTS = 30
 VALIDATION_BATCHES = 16
@@ -42,6 +44,7 @@ class Training:
     reached: list[int] = field(default_factory=list)
     """The step at which each of them was left."""
     restarts: int = 0
+    graphs: dict[str, int] = field(default_factory=lambda: {"captures": 0, "replays": 0})
 
     @property
     def never_climbed(self) -> bool:
@@ -77,7 +80,7 @@ def train(
     model.to(device)
     steps = setup.train.steps if any(p.requires_grad for p in model.parameters()) else 0
     task.prepare_model(model)
-    torch.manual_seed(derive_seed("dropout", setup.seed))
+    seed_generators(derive_seed("dropout", setup.seed), device)
     saved = load_checkpoint(checkpoint) if checkpoint else None
     stages = [*(task.rungs() if fresh and setup.train.ramp and steps else ()), task]
     run, ramp = Training(rungs=len(stages) - 1), Ramp(len(stages) - 1, steps)
@@ -86,12 +89,11 @@ def train(
         if fresh and run.restarts:
             _renew(model, fresh(run.restarts))
         model.load_state_dict(saved.weights)
-        torch.set_rng_state(saved.random_state)
+        restore_random_states(saved.random_states, device)
 
     if run.step < steps and not run.diverged:
-        kind = GraphedStepper if setup.train.cuda_graph else Stepper
         loss = objective or partial(task.training_loss, model)
-        stepper = kind(model, setup.train, device, loss)
+        stepper = _stepper(model, setup, loss, run)
         for index, moments in saved.moments.items() if saved else ():
             stepper.moments[index] = {name: t.to(device) for name, t in moments.items()}
         validate_at = {2 * steps // 3, steps} - {0}
@@ -111,7 +113,7 @@ def train(
                 elif fresh and ramp.restarts(run.reached, stop, run.restarts):
                     run = Training(seconds=run.seconds, rungs=run.rungs, restarts=run.restarts + 1)
                     _renew(model, fresh(run.restarts))
-                    stepper = kind(model, setup.train, device, loss)
+                    stepper = _stepper(model, setup, loss, run)
             if run.step in validate_at:
                 run.validation.append((stop, validate(model, task, setup.seed, device)))
             due = time.monotonic() - last_save >= setup.train.checkpoint_seconds
@@ -154,6 +156,12 @@ def _mastery(model: Backbone, rung: Task, seed: int, step: int) -> float:
     return float(episode.mean(predict(model, episode).argmax(-1) == episode.answers).mean())
 
 
+def _stepper(model: Backbone, setup: Setup, loss: Objective, run: Training) -> Stepper:
+    if setup.train.cuda_graph and (recorder := recorder_for(model.device)):
+        return GraphedStepper(model, setup.train, loss, recorder, run.graphs)
+    return Stepper(model, setup.train, model.device, loss)
+
+
 def _renew(model: Backbone, fresh: Backbone) -> None:
     """In place, as the caller holds the model. A layer may draw more than its weights."""
     vars(model).update(vars(fresh.to(model.device)))
@@ -164,7 +172,7 @@ def _advance(
 ) -> None:
     """Train up to `stop`. Reading the loss at the end is the only wait for the device."""
     started, losses, batch = time.perf_counter(), [], setup.train.batch
-    stepper.model.train()
+    stepper.begin()
     with record_backends() as ran:
         for step in range(run.step, stop):
             index = step % (setup.train.examples // batch) if setup.train.examples else step

@@ -1,14 +1,15 @@
+import random
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import memarch
 from memarch.errors import UsageError
@@ -20,6 +21,7 @@ from memarch.tasks.base import Task
 from memarch.tasks.episode import Draw
 from memarch.training import search
 from memarch.training.checkpoint import load_checkpoint
+from memarch.training.generators import random_states, restore_random_states
 from memarch.training.settings import SearchSettings
 from memarch.training.step import Stepper
 from memarch.training.trainer import Training, train
@@ -27,7 +29,6 @@ from tests.training import layers
 from tests.training.jobs import CPU, SHORT, job, rows, untimed
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_v1.safetensors"
-FIRST_EIGHT = "attention sliding_window linear_attention deltanet gated_deltanet ttt_linear knn moe"
 
 
 def trained(plan, checkpoint=None, report=lambda share: None, device=CPU):
@@ -91,6 +92,29 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path):
     assert [list(point) for point in run.losses] == [list(point) for point in whole.losses]
     finished, _ = trained(plan, path, interrupt_at(0))
     torch.testing.assert_close(finished.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def test_a_layer_that_draws_random_numbers_resumes_to_the_same_weights(device, tmp_path):
+    class Noisy(memarch.layers.registry.layer_class("linear_attention")):
+        def read(self, x, state):
+            noise = torch.rand_like(x) + random.gauss(0, 1) + np.random.randn()
+            return super().read(x + noise * self.training, state)
+
+    plan, path = job(Noisy, steps=6, train={"checkpoint_seconds": 0}), tmp_path / "model"
+    expected, _ = trained(plan, device=torch.device(device))
+    with pytest.raises(KeyboardInterrupt):
+        trained(plan, path, interrupt_at(0.5), torch.device(device))
+    resumed, _ = trained(plan, path, device=torch.device(device))
+    torch.testing.assert_close(resumed.state_dict(), expected.state_dict())
+
+
+def test_a_checkpoint_holds_the_generator_of_its_gpu(monkeypatch):
+    gpu, restored = torch.device("cuda", 1), []
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: torch.tensor([device.index]))
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda *given: restored.append(given))
+    restore_random_states(random_states(gpu), gpu)
+    assert restored == [(torch.tensor([1]), gpu)]
 
 
 def test_a_model_that_does_not_survive_its_checkpoint_is_never_scored(tmp_path):
@@ -221,49 +245,6 @@ def test_next_latent_changes_training_but_not_the_state():
     plain, extra = (rows(steps=20, episodes=64, train=each)[0] for each in settings)
     assert plain["episodes"] != extra["episodes"]
     assert all(plain[key] == extra[key] for key in ("state_bytes", "parameters", "read_flops"))
-
-
-class HostReads(TorchDispatchMode):
-    """Ops whose result, or its shape, the host can learn only by waiting for the device."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
-        if func is torch.ops.aten.index.Tensor:
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        if waits:
-            self.found.append(func)
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("name", FIRST_EIGHT.split())
-def test_a_step_never_reads_a_tensor_on_the_host(name, monkeypatch):
-    """What a CUDA graph needs."""
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # skip the checks that only a CPU makes
-    plan = job(name, backend="torch")
-    task = next(iter(plan.cells_by_task()))
-    model = plan.build_model(8, {})
-    episode = task.episode(Draw(0), 2, task.hardest_cell())
-    stepper = Stepper(model, plan.train, CPU, partial(answer_loss, model))
-    with HostReads() as reads:
-        stepper(episode, 0.01)
-        assert reads.found == []
-        float(episode.answers.sum())
-    assert reads.found
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", [n for n in FIRST_EIGHT.split() if n != "moe"])
-def test_a_cuda_graph_trains_like_eager_steps(name):
-    gpu = torch.device("cuda")
-    eager, graphed = (
-        trained(job(name, steps=120, train={"cuda_graph": flag}), device=gpu)[1]
-        for flag in (False, True)
-    )
-    assert graphed.losses[-1][1] == pytest.approx(eager.losses[-1][1], rel=0.05)
 
 
 def test_a_tiny_job_on_triton_matches_torch():

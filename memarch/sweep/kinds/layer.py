@@ -186,8 +186,8 @@ class LayerJob(Job):
             problem | method | own, self.defaults | {"format": self.setup.task.formats[0]}
         )
 
-    def workers(self) -> int:
-        return machine.worker_count(self.settings.device, self.settings.threads)
+    def workers(self, per_gpu: int = 1) -> int:
+        return machine.worker_count(self.settings.device, self.settings.threads, per_gpu)
 
     @property
     def probe_key(self) -> object:
@@ -224,7 +224,8 @@ class LayerJob(Job):
             update=setup.layer.card.update,
             **_stated_trust(s.layer["name"], setup.layer, setup.options),
             budget_bytes=s.budget,
-            **{key: getattr(s, key) for key in ("seed", "device", "format", "state_dtype")},
+            device=self.placed(s.device),
+            **{key: getattr(s, key) for key in ("seed", "format", "state_dtype")},
         )
         return [replace(record, kernels_id=sources.of_files(sources.GPU_KERNELS).digest())]
 
@@ -258,7 +259,7 @@ class LayerJob(Job):
         code = self.planned["training"].digest(), kernels_id, record.behaviour
         training_id, pilots_id = (
             digest(
-                self._key(*NOT_TRAINING, **changes),
+                self._key(*NOT_TRAINING, device=device.type, **changes),
                 record.problem and record.problem[TASK_CODE],
                 code,
             )
