@@ -81,7 +81,7 @@ def commands_in(text):
 
 def kind_of(command):
     match command:
-        case ["memarch", "run" | "genmem" | "trace-as-state", _, *_]:
+        case ["memarch", "run" | "evaluate" | "genmem" | "trace-as-state", _, *_]:
             return "run"
         case ["memarch", "list" | "atlas"]:  # alone, any other is only a mention of the command
             return "quick"

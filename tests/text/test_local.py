@@ -69,6 +69,16 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tiny_model):
     assert len({reply.text for reply in together[:3]}) == 3
 
 
+def test_a_reply_that_ends_leaves_the_batch_and_changes_no_other(tiny_model):
+    requests = [
+        asking(t, n, temperature=1.0, seed=n) for t, n in zip(TEXTS, (5, 2, 9, 2), strict=True)
+    ]
+    model, rows = opened(tiny_model), []
+    model.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    assert model.generate(requests) == opened(tiny_model, batch=1).generate(requests)
+    assert rows == [4] * 2 + [2] * 3 + [1] * 4
+
+
 def test_samples_follow_the_tempered_distribution():
     from memarch.text.local import Sampler
 

@@ -63,7 +63,7 @@ class EvaluateJob(Job):
     kind, command = "evaluate", "memarch evaluate"
     schema: ClassVar[type] = EvaluateSettings
     refusals = (UsageError, models.TransportError)
-    advice = "Give length=N to leave out the records of over N tokens, or lower max_tokens"
+    advice = "Lower max_tokens, or give length=N to leave out the records of over N tokens"
 
     def __init__(self, values: Mapping[str, Any], classes: tuple[type, ...] = ()) -> None:
         super().__init__(values, classes)

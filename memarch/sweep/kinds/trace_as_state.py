@@ -60,8 +60,6 @@ class TraceAsStateJob(EvaluateJob):
         problem |= {k: v for k, v in flatten(self.config) if k in keys or k.startswith("traces.")}
         problem |= {"model": named(self._unplaced.asker.model), "max_tokens": suite.limits[-1]}
         defaults["max_tokens"] = None if s.max_tokens else suite.limits[-1]
-        # Released records name neither at its earlier default, and must not share a label.
-        del defaults["temperature"], defaults["repeats"]
         for name in dict.fromkeys(arm.condition for arm in s.arms):
             arms = sorted(arm for arm in s.arms if arm.condition == name)
             cells = [{"traces": arm.n, "prompt": arm.layout} for arm in arms]

@@ -62,7 +62,7 @@ class Experiment:
         needed = set(map(needs, s.conditions))
         samples = max(s.repeats * (FIRST in s.conditions), count * ("a" in needed))
         first = self.asker.ask(first_pass(problem, samples) for problem in problems)
-        _warn_of_cuts(problems[0], first)
+        _warn_of_cuts(problems, first)
         parts = {"a": [Traces("answers", replies[:count]) for replies in first]}
         if needed & {"T", "T_other"}:
             parts["T"] = sample_traces(self.asker, problems, s.traces)
@@ -142,8 +142,10 @@ def _donors(problems: Sequence[Problem], seed: int) -> list[int]:
     return [donors[index] for index in range(len(problems))] if len(groups) > 1 else []
 
 
-def _warn_of_cuts(problem: Problem, first: list[list[Reply]]) -> None:
+def _warn_of_cuts(problems: Sequence[Problem], first: list[list[Reply]]) -> None:
     """Early, since all that follows would be paid for in vain."""
-    cut = [reply.finish == "length" for replies in first for reply in replies]
-    if 2 * sum(cut) > len(cut) and not problem.grader.scores_cut_off:
-        log.warning("%s: most replies are cut off, and score zero; raise max_tokens", problem.task)
+    pairs = zip(problems, first, strict=True)
+    cut = [(p, reply) for p, replies in pairs for reply in replies if reply.finish == "length"]
+    lost = sum(grade(p.grader, reply, p.answers).failure is not None for p, reply in cut)
+    if 2 * lost > sum(map(len, first)):
+        log.warning("%s: most replies are cut off; raise max_tokens", problems[0].task)
