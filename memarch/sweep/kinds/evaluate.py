@@ -97,12 +97,13 @@ class EvaluateJob(Job):
     def execute(self, outline: list[Record], report: OnProgress) -> Iterator[Record]:
         if [record.config_id for record in self.outline([])] != [r.config_id for r in outline]:
             raise UsageError("the file or a model has changed since the sweep began; run it again")
-        each = sum(self.design.repeats + 2 * (arm.n > 0) for arm in self.design.arms)
+        arms = self.design.arms
+        each = self.design.repeats * len(arms) + 2 * max(arm.n for arm in arms)
         most = each * sum(len(suite.problems) for suite in self.suites)
 
         def progress(replies: int) -> None:
             tqdm.write(f"memarch: {replies:,} replies so far", sys.stderr)
-            report(min(replies / most, 1))
+            report(replies / most)
 
         experiment = self._experiment()
         experiment.asker.progress = progress
@@ -142,9 +143,9 @@ class EvaluateJob(Job):
 
     def _outlines(self, suite: Suite) -> Iterator[Record]:
         """Models that met the same records are ranked together."""
-        problem, defaults = self._problem(suite)
-        method = {"model": named(self._unplaced.asker.model), "limits": suite.limits}
-        name = Path(self.design.model.name).name
+        model, (problem, defaults) = self._unplaced.asker.model, self._problem(suite)
+        method = {"model": named(model), "model.context": model.context, "limits": suite.limits}
+        name = Path(model.name).name or model.name
         yield self._outline(suite, name, [{}], problem, defaults | method, method=method)
 
     def _cell(self, name: str, place: Settings, outcome: Outcome, metrics: list[str]) -> Filled:
@@ -176,7 +177,8 @@ class EvaluateJob(Job):
         if s.file:
             # Every seed meets the same problems, so an interval over seeds would be too narrow.
             records = [(p.fingerprint, p.answers, repr(p.grader)) for p in suite.problems]
-            problem |= {"records": digest(records, length=8), "seed": s.seed}
+            bins = {str(length): len(cell) for length, cell in suite.cells.items()}
+            problem |= {"records": digest(records, bins, length=8), "seed": s.seed}
         whole_file = s.file and not s.problems
         return problem, self.defaults | {"problems": problem["problems"] if whole_file else None}
 

@@ -64,7 +64,7 @@ def summarise(outcome: Outcome, arm: Arm, metrics: list[str]) -> Summary:
     attempts = outcome[arm]
     scores, *bounds = _scores(outcome, arm, metrics[0]).tolist()
     estimates = {name: over_problems(_scores(outcome, arm, name)[0].tolist()) for name in metrics}
-    shown = {name: estimate.text() for name, estimate in estimates.items()}
+    shown = {"problems": len(scores)} | {name: own.text() for name, own in estimates.items()}
     summary = Summary(scored_row(scores, metric=metrics[0]), {"Scores": shown})
     for name, estimate in {"accuracy": estimates[metrics[0]], **estimates}.items():
         summary.row |= estimate_columns(name, estimate)
