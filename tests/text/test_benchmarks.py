@@ -1,12 +1,17 @@
 """Each benchmark's rule, worked by hand on made-up records with its fields."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
+from memarch import load_results
+from memarch.cli import main
+from memarch.digests import fingerprint
 from memarch.errors import UsageError
 from memarch.text.models import Reply
-from memarch.text.problems import grade
+from memarch.text.problems import grade, measures
+from tests.text.servers import completion, serving
 from tests.text.test_formats import read, score
 
 CLASSES = ["City", "Country", "Other", "Other place"]
@@ -183,6 +188,28 @@ def test_babilong(tmp_path, name, question, target, reply, expected):
 def test_a_set_that_cannot_be_matched_is_refused_by_name(tmp_path, name, record, message):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, record, name=name)
+
+
+def test_a_result_of_an_earlier_rule_is_graded_again_from_the_cache(
+    tmp_path, monkeypatch, unpublished
+):
+    read(tmp_path, {"context": "DOC", "question": "ASK", "answer": "5"})
+    source, read_bytes = Path(measures.__file__), Path.read_bytes
+    with serving(completion("-5", usage=(50, 1))) as server:
+        command = ["trace-as-state", "conditions=first", "repeats=1", f"out={tmp_path / 'out'}"]
+        command += [f"file={tmp_path / 'files/set.jsonl'}", f"model.endpoint={server.url}"]
+        with monkeypatch.context() as earlier:
+            rule = b"\nMEANINGFUL = '(?!)'\n"
+            earlier.setattr(Path, "read_bytes", lambda p: read_bytes(p) + rule * (p == source))
+            earlier.setattr(measures, "MEANINGFUL", "(?!)")
+            fingerprint.cache_clear()  # as in another process
+            status = main(command)
+            fingerprint.cache_clear()
+        assert status == 0
+        assert load_results(tmp_path / "out").accuracy.tolist() == [1]
+        assert main(command) == 0
+    assert load_results(tmp_path / "out").accuracy.tolist() == [0]
+    assert len(server.seen) == 1
 
 
 def test_a_missing_metric_is_named_before_any_reply_is_paid_for(tmp_path, monkeypatch):

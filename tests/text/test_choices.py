@@ -80,6 +80,7 @@ def test_a_reply_that_a_person_could_not_read_picks_nothing(reply):
         ("I think the answer is J.", [f"town {number}" for number in range(10)], "J"),
         ("I", [f"town {number}" for number in range(10)], "I"),
         ("Vitamin C", ["Vitamin C", "Vitamin A", "Iron"], "A"),
+        ("Zoë Li", ["Ann", "Zoe\u0308\xa0Li"], "B"),
         ("Not mentioned", ["True", "Not mentioned"], "B"),
         ("No, it is not.", ["Yes", "No"], "B"),
     ],

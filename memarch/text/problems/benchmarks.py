@@ -1,10 +1,11 @@
 """Each benchmark's sets, and how its own scoring code grades them. The wording is ours."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from memarch.text.problems import measures
-from memarch.text.problems.grading import Choice, Classes, FreeText, Grader
+from memarch.text.problems.grading import Choice, Classes, FreeText, Grader, Part
 
 
 class Scoring(NamedTuple):
@@ -18,8 +19,8 @@ Sets = dict[str, Scoring | str]
 """A set that is refused has the reason in place of its scoring."""
 
 
-def _rule(*metrics: str, **steps: object) -> Grader:
-    return FreeText(metrics, scores_cut_off=True, **{"normalised": str} | steps)  # type: ignore[arg-type]
+def _rule(*metrics: str, normalised: Callable[[str], str] = str, part: Part = str.strip) -> Grader:
+    return FreeText(metrics, normalised, part, scores_cut_off=True)
 
 
 def _first(pattern: str, metric: str = "exact_match") -> Grader:

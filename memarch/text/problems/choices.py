@@ -1,6 +1,7 @@
 """Which option a reply picks, as a person would read it."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 
@@ -14,7 +15,8 @@ LETTER = rf"{CAPITAL}|(?<![\w'.])[a-z](?=[)\]}}]|\.?$|\.\s)"
 GAP = r"(?:[\W_]|\b(?:option|choice|letter|most|probably|likely|clearly|therefore)\b)*$"
 OPENS = re.compile(GAP, re.I)
 DECLARES = re.compile(
-    r"(\b(answer|(correct|right|best|final|my) (option|choice|letter|one))\b(.* (is|(would|must|to) be))?"
+    r"(\b(answer|(correct|right|best|final|my) (option|choice|letter|one))\b"
+    r"(.* (is|(would|must|to) be))?"
     rf"|\b(choose|pick|select|go with|I'd say|I would say)|boxed|答案[是为]?|选择?){GAP}",
     re.I,
 )
@@ -43,9 +45,8 @@ QUOTED, NAMED, INTRODUCED, STATED = range(4)
 
 def read_choice(reply: str, options: Sequence[str]) -> str | None:
     """The letter of the option. None if the reply picks none, or several."""
-    reply = MARKUP.sub("", reply).strip()
     # A base model goes on to set itself further questions.
-    reply = re.split(r"\n\s*(?:Question|Q)[ \d]*:", reply)[0]
+    reply = re.split(r"\n\s*(?:Question|Q)[ \d]*:", _bare(reply))[0]
     mentions = list(_mentions(reply, options))
     firmest = max((firmness for firmness, _, _ in mentions), default=None)
     chosen, since = None, 0
@@ -63,7 +64,7 @@ def read_choice(reply: str, options: Sequence[str]) -> str | None:
 def _mentions(reply: str, options: Sequence[str]) -> Iterator[tuple[int, str, int]]:
     """Each option that is put forward, by its letter or its text: how firmly, and up to where."""
     letters = ascii_uppercase[: len(options)]
-    texts = [MARKUP.sub("", option).strip().removesuffix(".").lower() for option in options]
+    texts = [_bare(option).removesuffix(".").lower() for option in options]
     spelled = sorted((text for text in texts if len(text) > 1 or text.isdigit()), key=len)
     quoted = "|".join(map(re.escape, reversed(spelled))) or "(?!)"
     for found in re.finditer(rf"(?<![\w.-])((?i:{quoted}))(?!\w|[.,]\d)|{LETTER}", reply):
@@ -83,3 +84,7 @@ def _mentions(reply: str, options: Sequence[str]) -> Iterator[tuple[int, str, in
         elif not found[1] and text.isupper():
             introduced = INTRODUCES.search(clause) or (labels and HEADS.search(clause))
             yield INTRODUCED if introduced else NAMED, letter, found.end()
+
+
+def _bare(text: str) -> str:
+    return MARKUP.sub("", unicodedata.normalize("NFC", text)).replace("\xa0", " ").strip()

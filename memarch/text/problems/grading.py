@@ -13,6 +13,7 @@ from memarch.text.problems import measures
 from memarch.text.problems.choices import read_choice
 
 FAILURES = ("malformed", "cut_off", "filtered")
+Part = Callable[[str], str | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +157,7 @@ class FreeText(Grader):
     """Functions of `measures`."""
     # A function's repr holds its address, and a grader's repr identifies stored results.
     normalised: Callable[[str], str] = field(default=measures.words_and_numbers, repr=False)
-    part: Callable[[str], str | None] = field(default=str.strip, repr=False)
+    part: Part = field(default=str.strip, repr=False)
 
     def parse(self, text: str) -> str | None:
         return self.part(text)
