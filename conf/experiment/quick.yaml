@@ -1,7 +1,18 @@
 # @package _global_
-# How fast does each online family forget? Two budgets and three seeds, with attention as the ceiling.
+# How fast does each family forget? Small budgets need only short streams and a narrow backbone.
 defaults:
   - override /task: forgetting
+
+task:
+  train_delay: 64
+model:
+  d_model: 32
+train:
+  steps: 300
+  lr: 0.04
+delay: [1, 2, 4, 8, 16, 32, 64, 128]
+score:
+  episodes: 64
 
 hydra:
   mode: MULTIRUN
@@ -9,7 +20,7 @@ hydra:
     params:
       seed: 0,1,2
     grids:
-      - budget: 4KiB,1KiB
-        layer: ttt_linear,gated_deltanet,mamba2,linear_attention,knn,sliding_window
+      - budget: 1KiB,512B,256B
+        layer: ttt_linear,knn,gated_deltanet,mamba2,sliding_window
       - layer: attention
         budget: none
