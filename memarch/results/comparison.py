@@ -269,10 +269,10 @@ def _difference(panel: Panel, first: Series, second: Series, where: Where) -> Di
     estimate, in_doubt = subtract(a, b), ""
     if any(failed_replies(rows[seed, c]) for rows in sides for seed in seeds for c in cells):
         (a_low, a_high), (b_low, b_high) = (_bounds(rows, seeds, cells) for rows in sides)
-        least, most = subtract(a_low, b_high), subtract(a_high, b_low)
-        in_doubt = doubt(estimate, least, most)
+        worst, best = subtract(a_low, b_high), subtract(a_high, b_low)
+        in_doubt = doubt(estimate, worst, best)
         notes.append(
-            f"with failed replies counted either way, it is {least.text('+')} to {most.text('+')}"
+            f"with failed replies counted either way, it is {worst.text('+')} to {best.text('+')}"
         )
     if all(guessing):
         verdict = "both at chance"

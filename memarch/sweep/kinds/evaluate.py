@@ -194,8 +194,9 @@ class EvaluateJob(Job):
         s, model = self.design, self._unplaced.asker.model
         tokenizer = s.model.tokenizer and ModelSettings(s.model.tokenizer).identity()
         lengths = [{"length": length} if length else {} for length in suite.cells]
+        usual: dict[str, Any] = {"task": suite.task, "axes": [*lengths[0]]}
         return outline_record(
-            **{"task": suite.task, "axes": [*lengths[0]]} | more,
+            **usual | more,
             layer=name,
             seed=s.seed,
             device="cpu" if s.model.endpoint else s.model.device,
@@ -213,7 +214,7 @@ class EvaluateJob(Job):
         rows, tables = [], []
         for cell in record.rows:
             length = cell.get("length", 0)
-            place = {key: cell[key] for key in ("traces", "length") if key in cell}
+            place: Settings = {key: cell[key] for key in ("traces", "length") if key in cell}
             place["seed"] = self.design.seed
             row, own = self._cell(record.columns["layer"], place, outcomes[length], suite.metrics)
             rows.append(cell | row | {"max_tokens": max(p.max_tokens for p in suite.cells[length])})

@@ -127,7 +127,7 @@ def _scores(outcome: Outcome, arm: Arm, metric: str) -> NDArray[np.float64]:
         scores = np.array([own.scores[metric] for own in attempt.grades])
         failed = np.array([own.failure is not None for own in attempt.grades])
         if arm.condition == "majority":  # one abstention can turn the vote either way
-            scores, failed = scores[-1:], failed.any(keepdims=True)
+            scores, failed = scores[-1:], np.array([failed.any()])
         three = np.array([scores, np.where(failed, 0, scores), np.where(failed, 1, scores)])
         return three.max(1) if arm.condition == "oracle" else three.mean(1)
 
