@@ -18,28 +18,34 @@ INT_BYTES = 8
 def state_bytes(state: State) -> int:
     """Bytes per sequence: every element of every tensor, padding included, and 8 for an int."""
     total, batch = 0, None
-    for path, leaf in tree_flatten_with_path(state)[0]:
-        where = f"state{keystr(path)}"
+
+    def where(index: int) -> str:
+        return f"state{keystr(tree_flatten_with_path(state)[0][index][0])}"
+
+    for index, leaf in enumerate(_leaves(state)):
         if isinstance(leaf, Tensor):
             if kind := unusual_kind(leaf):
                 raise TypeError(
-                    f"{where} is a {kind} tensor, which cannot be measured; hold its values, and "
-                    "any indices or scales, in ordinary dense tensors"
+                    f"{where(index)} is a {kind} tensor, which cannot be measured; hold its "
+                    "values, and any indices or scales, in ordinary dense tensors"
                 )
-            if leaf.ndim == 0 or len(leaf) == 0:
-                raise ValueError(f"{where} has shape {list(leaf.shape)}; it needs a batch axis")
-            if len(leaf) != (batch := batch or len(leaf)):
+            rows = leaf.shape[0] if leaf.ndim else 0
+            if rows == 0:
                 raise ValueError(
-                    f"{where} has {len(leaf)} rows where the state's other tensors have {batch}; "
-                    "every tensor must be batch-first"
+                    f"{where(index)} has shape {list(leaf.shape)}; it needs a batch axis"
+                )
+            if rows != (batch := batch or rows):
+                raise ValueError(
+                    f"{where(index)} has {rows} rows where the state's other tensors have "
+                    f"{batch}; every tensor must be batch-first"
                 )
             total += leaf.nbytes // batch
         elif type(leaf) is int and leaf.bit_length() <= 8 * INT_BYTES:
             total += INT_BYTES
         elif leaf is not None:
             raise TypeError(
-                f"{where} is a {type(leaf).__name__}, which cannot be measured; a state holds "
-                "only tensors and 64-bit ints, in tuples, lists and dicts"
+                f"{where(index)} is a {type(leaf).__name__}, which cannot be measured; a state "
+                "holds only tensors and 64-bit ints, in tuples, lists and dicts"
             )
     return total
 
@@ -63,8 +69,28 @@ def unusual_kind(tensor: Tensor) -> str | None:
 
 
 def state_tensors(state: State) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _leaves(state) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], state: State) -> State:
+    if isinstance(state, Tensor):
+        return function(state)
+    if state is None or type(state) is int:
+        return state
+    if _is_tuple(state):
+        return getattr(state, "_make", tuple)([map_tensors(function, part) for part in state])
     return tree_map_only(Tensor, function, state)
+
+
+def _leaves(state: State) -> list[Any]:
+    if state is None or isinstance(state, Tensor):
+        return [state]
+    if _is_tuple(state):
+        return [leaf for part in state for leaf in _leaves(part)]
+    return tree_leaves(state)
+
+
+def _is_tuple(state: State) -> bool:
+    """Most states are. Walking them with torch's pytrees would take a tenth of a small job."""
+    kind = type(state)
+    return kind is tuple or (kind.__base__ is tuple and hasattr(kind, "_make"))

@@ -11,6 +11,8 @@ from memarch.ops.dispatch import Core, check_backend_name
 from memarch.ops.parity import PROBE_BATCH, PROBE_TIME, Arguments, Draw
 
 QUERY_CHUNK = 128
+FEW_QUERIES, LARGE_CACHE = 4, 2**17
+"""The CPU kernel takes 16 queries at a time, so `torch` is faster for so few on so many numbers."""
 
 
 def softmax_attention(
@@ -38,7 +40,7 @@ def softmax_attention(
 
     `recency` is `[heads]`: a logit falls by it times the share that later keys have in the plain
     softmax. `rival` is `[batch, time, heads]`, the logit of a still later key that only takes part
-    in those shares. No kernel has either, so `torch` runs such a call.
+    in those shares. No GPU kernel has either, so there `torch` runs such a call.
     """
     sizes = check_shapes(
         "softmax_attention",
@@ -68,8 +70,12 @@ def softmax_attention(
             raise ValueError(f"softmax_attention: {message}")
     ordered = {} if recency is None else {"recency": recency, "rival": rival}
     check_backend_name(backend)
+    if ordered and (backend in ("triton", "fla") or (backend == "auto" and not q.is_cpu)):
+        backend = "torch"
+    if backend == "auto" and q.is_cpu and sizes["time"] < FEW_QUERIES and k.numel() > LARGE_CACHE:
+        backend = "torch"
     return SOFTMAX(
-        "torch" if ordered and backend != "reference" else backend,
+        backend,
         **ordered,
         q=q,
         k=k,
@@ -208,20 +214,25 @@ def _variant(call: Arguments) -> Hashable:
 
 
 def _probe(draw: Draw, call: Arguments) -> Arguments:
-    """Long enough for tiles of 128 that are skipped, partly seen and wholly seen."""
+    """Long enough for tiles of 128 (on a CPU, 16) that are skipped, partly and wholly seen."""
     q, v, blocks = call["q"], call["v"], call["blocks"]
-    time, length = 2 * PROBE_TIME, 2 * PROBE_TIME + 270
+    time, cache, window = (19, 120, 30) if q.is_cpu else (2 * PROBE_TIME, 270, 210)
+    length = time + cache
     heads = min(q.shape[2], 2)
     key_heads = 1 if q.shape[2] > v.shape[2] else heads
     if blocks is not None:
         count = -(-length // call["block_size"])
         blocks = draw.integers(PROBE_BATCH, time, heads, 3, like=blocks, low=-1, high=count)
+    if call.get("recency") is not None:
+        call = {**call, "recency": draw.uniform(heads, like=call["recency"], high=8)}
+    if call.get("rival") is not None:
+        call = {**call, "rival": draw.normal(PROBE_BATCH, time, heads, like=call["rival"], std=4)}
     return {
         **call,
         "q": draw.normal(PROBE_BATCH, time, heads, q.shape[-1], like=q),
         "k": draw.normal(PROBE_BATCH, length, key_heads, q.shape[-1], like=q),
         "v": draw.normal(PROBE_BATCH, length, key_heads, v.shape[-1], like=v),
-        "window": call["window"] and (210 if blocks is None else 21),
+        "window": call["window"] and (window if blocks is None else 21),
         "sinks": call["sinks"] and 5,
         "blocks": blocks,
         "scale": q.shape[-1] ** -0.5,
@@ -232,8 +243,11 @@ SOFTMAX = Core(
     name="softmax_attention",
     reference=reference_attention,
     batched=chunked_attention,
-    kernels={"triton": "memarch_kernels.softmax:softmax_attention"},
-    order={"cuda": ("triton",)},
+    kernels={
+        "triton": "memarch_kernels.softmax:softmax_attention",
+        "numba": "memarch_kernels.cpu.softmax:softmax_attention",
+    },
+    order={"cuda": ("triton",), "cpu": ("numba",)},
     probe=_probe,
     variant=_variant,
 )

@@ -13,6 +13,8 @@ from memarch.ops.dispatch import Core
 from memarch.ops.parity import PROBE_BATCH, PROBE_TIME, Arguments, Draw
 
 NORM_EPSILON = 1e-6
+CPU_PROBE_TIME = 27
+"""Just past the CPU kernel's first checkpoint. It has no chunks, and the reference is slow."""
 
 
 class TTTState(NamedTuple):
@@ -181,7 +183,8 @@ def _variant(call: Arguments) -> Hashable:
 def _probe(draw: Draw, call: Arguments) -> Arguments:
     k, wide, size = call["k"], call["weights"], len(call["tau"])
     heads, d_k, d_v = min(k.shape[2], 2), k.shape[-1], call["target"].shape[-1]
-    tokens = (PROBE_BATCH, max(PROBE_TIME, 2 * size + 3), heads)
+    time = CPU_PROBE_TIME if k.is_cpu else PROBE_TIME
+    tokens = (PROBE_BATCH, max(time, 2 * size + 3), heads)
     return {
         "q": None if call["q"] is None else draw.unit(*tokens, d_k, like=k),
         "k": draw.unit(*tokens, d_k, like=k),

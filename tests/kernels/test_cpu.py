@@ -3,17 +3,23 @@
 import multiprocessing
 import shutil
 import threading
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import joblib
+import numba
 import pytest
 import torch
+from filelock import FileLock
 
 from memarch.ops.parity import outputs_and_gradients
 from memarch.ops.recurrence import reference_recurrence
+from memarch.ops.softmax import reference_attention
 from memarch.ops.ttt import reference_ttt
-from memarch_kernels.cpu import launch, recurrence, simd
+from memarch_kernels.cpu import compiling, launch, recurrence, simd
 from memarch_kernels.cpu.recurrence import linear_recurrence
+from memarch_kernels.cpu.softmax import softmax_attention
 from memarch_kernels.cpu.ttt import ttt_linear
 from tests.kernels.conftest import poisoned
 from tests.kernels.harness import ROOT, assert_matches_reference, run_python
@@ -48,7 +54,7 @@ def test_widths_around_a_vector(kernel, reference, make, widths):
 @pytest.mark.parametrize("time", [47, 48, 49])
 @pytest.mark.parametrize("rule", RULES)
 def test_recurrence_across_checkpoints(rule, time):
-    assert recurrence.HISTORY_VECTORS // 32 == 16
+    assert recurrence.HISTORY_VECTORS // 32 == 8
     call = recurrence_call(rule, "channel", shape=(2, time, 2, 32, 20))
     assert_matches_reference(linear_recurrence, reference_recurrence, call)
 
@@ -57,6 +63,79 @@ def test_recurrence_across_checkpoints(rule, time):
 def test_ttt_across_checkpoints(mini_batch, phase, time):
     call = ttt_call(mini_batch, phase, shape=(2, time, 1, 6, 20))
     assert_matches_reference(ttt_linear, reference_ttt, call)
+
+
+def attention_call(time, keys, d_k, d_v, **options):
+    """Four query heads share two key heads."""
+    torch.manual_seed(0)
+    call = {
+        "q": torch.randn(2, time, 4, d_k),
+        "k": torch.randn(2, keys, 2, d_k),
+        "v": torch.randn(2, keys, 2, d_v),
+        "recency": 20 * torch.rand(4),
+        "rival": 3 * torch.randn(2, time, 4),
+    }
+    plain = {"causal": True, "window": None, "sinks": 0, "blocks": None, "block_size": None}
+    return call | plain | {"scale": d_k**-0.5} | options
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((1, 2, 1, 1), {}),
+        ((16, 129, 3, 16), {"causal": False}),
+        ((17, 17, 17, 45), {"window": 1, "sinks": 2}),
+        ((33, 300, 70, 6), {"window": 140, "sinks": 131}),
+        ((3, 40, 6, 6), {"window": 2**70, "sinks": 2**40}),
+    ],
+)
+def test_attention_around_a_tile(sizes, options):
+    call = attention_call(*sizes, **options)
+    plain = {"window": None, "sinks": 0} if options.get("sinks", 0) > 2**31 else {}
+    assert_matches_reference(softmax_attention, lambda **c: reference_attention(**c | plain), call)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_to_blocks_of_which_some_are_missing(causal):
+    call = attention_call(20, 50, 5, 7, causal=causal, block_size=6, rival=None)
+    call["blocks"] = torch.randint(-8, 12, (2, 20, 4, 2), dtype=torch.int8)
+    assert softmax_attention(**call)[1].isinf().any()
+    assert_matches_reference(softmax_attention, reference_attention, call)
+
+
+def test_attention_takes_any_strides():
+    call = attention_call(5, 30, 8, 8)
+    call |= {"k": call["k"][:, 3:20], "v": call["v"][:1, :17].expand(2, -1, -1, -1)}
+    assert_matches_reference(softmax_attention, reference_attention, call)
+    call |= {name: call[name].mT.contiguous().mT for name in ("q", "k", "rival")}
+    assert_matches_reference(softmax_attention, reference_attention, call)
+
+
+def test_attention_keeps_a_nan_to_the_queries_that_see_it():
+    call = attention_call(20, 20, 4, 4, window=3)
+    call["k"][0, 9, 0] = torch.nan
+    o, lse = softmax_attention(**call)
+    expected = torch.zeros(2, 20, 4, dtype=torch.bool)
+    expected[0, 9:12, :2] = True
+    assert torch.equal(lse.isnan(), expected) and torch.equal(o.isnan().all(-1), expected)
+
+
+def test_a_process_that_finds_a_kernel_taken_compiles_its_backward_pass(tmp_path, monkeypatch):
+    def forward(x):
+        return x + 1
+
+    def backward(x, dx):
+        return dx
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiling, "LONGEST_WAIT", 0.1)
+    for taken in False, True:
+        kernel = compiling.Kernel(forward)
+        partner = kernel.backward(backward)
+        lock = FileLock(Path(kernel.compiled.stats.cache_path, f"{kernel.name}.lock"))
+        with lock if taken else nullcontext():
+            assert kernel(1) == 2  # a holder that never lets go only delays it
+        assert len(partner.compiled.signatures) == taken
 
 
 @both
@@ -146,7 +225,7 @@ from memarch.ops.parity import outputs_and_gradients
 from memarch_kernels.cpu import recurrence
 from tests.ops.calls import recurrence_call
 outputs_and_gradients(recurrence.linear_recurrence, recurrence_call("erase", "channel"))
-print([len(f.stats.cache_hits) for f in (recurrence._forward, recurrence._backward)])
+print([len(f.compiled.stats.cache_hits) for f in (recurrence._forward, recurrence._backward)])
 """
     assert run_python("-c", script, interpret=False).strip() == "[1, 1]"
 
@@ -159,9 +238,12 @@ def test_numbas_cache_follows_edits_and_needs_no_writable_install(tmp_path, monk
     (package.parent / "__init__.py").touch()
     (package / "__pycache__").touch()  # a file in its place stops root too, as permissions do not
     (package / "probe.py").write_text(
-        "from .launch import kernel\nfrom .tiles import MARK\n@kernel\ndef mark(): return MARK\n"
+        "from .compiling import Kernel\nfrom .tiles import MARK\n@Kernel\ndef mark(): return MARK\n"
     )
-    script = "from memarch_kernels.cpu.probe import mark; print(mark(), len(mark.stats.cache_hits))"
+    script = (
+        "from memarch_kernels.cpu.probe import mark\n"
+        "print(mark(), len(mark.compiled.stats.cache_hits))"
+    )
     tiles = (package / "tiles.py").read_text("utf-8")
 
     def mark_and_hits(mark, home):

@@ -8,7 +8,7 @@ from memarch import ops
 from memarch.ops.softmax import SOFTMAX
 from tests.kernels.harness import assert_close, assert_matches_reference
 
-each_backend = pytest.mark.parametrize("backend", ["reference", "torch"])
+each_backend = pytest.mark.parametrize("backend", ["reference", "torch", "numba"])
 
 
 def inputs(time, keys, dtype=torch.float32):
@@ -152,7 +152,7 @@ BLOCKS = torch.zeros(2, 5, 4, 1, dtype=torch.int64)
         ({"blocks": BLOCKS, "block_size": 0}, ValueError, "block_size must be at least 1"),
         ({"blocks": BLOCKS.float(), "block_size": 2}, ValueError, "must be integers"),
         ({"blocks": BLOCKS.bool(), "block_size": 2}, ValueError, "must be integers"),
-        ({"backend": "numba"}, ops.BackendError, "has no numba backend"),
+        ({"backend": "fla"}, ops.BackendError, "has no fla backend"),
     ],
 )
 def test_bad_arguments(change, error, message):

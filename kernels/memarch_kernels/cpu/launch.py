@@ -1,44 +1,15 @@
-"""Compiling kernels, and running them over independent sequences on torch's number of threads."""
+"""Running kernels over independent sequences, on torch's number of threads."""
 
-import hashlib
-import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from importlib.resources import files
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from memarch_kernels.cpu.simd import LANES
-
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-
-log = logging.getLogger(__name__)
-
-inline = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-"""A part of a kernel."""
-
-
-@cache
-def _digest_of_sources() -> str:
-    sources = [path for path in files(__package__).iterdir() if path.name.endswith(".py")]
-    return hashlib.sha256(b"".join(sorted(path.read_bytes() for path in sources))).hexdigest()[:12]
-
-
-def kernel(function: Any) -> Any:
-    """An entry point: `kernel(sequences, like, sizes, scratch, *buffers)`."""
-    # numba files its cache under this name, and watches only the function's own source file.
-    function.__qualname__ += f"_{_digest_of_sources()}"
-    try:
-        return njit(cache=True, nogil=True, **_OPTIONS)(function)
-    except RuntimeError as fault:  # neither the install nor the user's cache is writable
-        log.warning("%s; it compiles in every process until NUMBA_CACHE_DIR is set", fault)
-        return njit(nogil=True, **_OPTIONS)(function)
 
 
 def require_cpu(x: Tensor) -> None:
@@ -48,7 +19,9 @@ def require_cpu(x: Tensor) -> None:
 
 def dense(x: Tensor | None, dtype: torch.dtype) -> Any:
     """`x` as kernels read it: contiguous, in the dtype they compute in."""
-    return None if x is None else x.to(dtype).resolve_neg().contiguous()
+    if x is None or (x.dtype == dtype and x.is_contiguous() and not x.is_neg()):
+        return x
+    return x.to(dtype).resolve_neg().contiguous()
 
 
 def needs_gradient(inputs: list[Tensor | None]) -> bool:
@@ -71,13 +44,13 @@ def launch(
     threads = min(torch.get_num_threads(), sequences)
     first = next(x for x in buffers[0] if x is not None)
     like = np.float64(0) if first.dtype == torch.float64 else np.float32(0)
-    addresses = [group._make(0 if x is None else x.data_ptr() for x in group) for group in buffers]
-    *starts, length = accumulate(scratch, initial=0)
-    space = first.new_zeros(threads, length, LANES)
+    addresses = [g._make([0 if x is None else x.data_ptr() for x in g]) for g in buffers]
+    *starts, length = accumulate([size * LANES * like.itemsize for size in scratch], initial=0)
+    space = torch.zeros(threads * length, dtype=torch.uint8, device="cpu")
 
     def run(thread: int) -> None:
-        base = space[thread].data_ptr()
-        own = scratch._make(base + start * LANES * like.itemsize for start in starts)
+        base = space.data_ptr() + thread * length
+        own = scratch._make([base + start for start in starts])
         span = thread * sequences // threads, (thread + 1) * sequences // threads
         function(span, like, sizes, own, *addresses)
 

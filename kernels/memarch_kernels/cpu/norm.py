@@ -7,7 +7,7 @@ J a = σ⁻¹ (a − mean a − u · mean(a ⊙ u)). Rows are vectors with zeros
 import math
 from typing import Any
 
-from memarch_kernels.cpu.launch import inline
+from memarch_kernels.cpu.compiling import inline
 from memarch_kernels.cpu.simd import fma, load, total, within, zero
 from memarch_kernels.cpu.tiles import blocks
 

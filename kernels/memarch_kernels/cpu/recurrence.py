@@ -4,7 +4,8 @@
 
 The probe a is D k for the delta rule, `erase` if that is given, and otherwise zero. The forward
 pass keeps only the errors e. Columns of the state do not interact, so the backward pass replays
-16 of them at a time, through checkpoints: a thread holds O(√T) tiles and nothing else.
+16 of them at a time, through checkpoints: a thread holds O(√T) such strips and nothing else. Most
+of its sums run over columns, so it keeps a strip turned, with 16 rows to a vector.
 """
 
 from math import isqrt
@@ -14,45 +15,40 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memarch_kernels.cpu.launch import (
-    dense,
-    inline,
-    kernel,
-    launch,
-    needs_gradient,
-    require_cpu,
-    vectors_in,
-)
+from memarch_kernels.cpu.compiling import Kernel, inline
+from memarch_kernels.cpu.launch import dense, launch, needs_gradient, require_cpu, vectors_in
 from memarch_kernels.cpu.simd import (
     FLUSH_DENORMALS,
     LANES,
+    dots,
     float_mode,
     float_pointers,
     floats,
     fma,
     load,
+    prefetch,
     set_float_mode,
     store,
     total,
     vector_pointers,
+    within,
     zero,
 )
 from memarch_kernels.cpu.tiles import (
-    add_outer,
     blocks,
     combine,
     copy,
     first_token,
-    multiply_rows,
     read_matrix,
-    read_tile,
-    sum_rows,
+    read_turned,
     write_matrix,
-    write_tile,
+    write_turned,
 )
 
-HISTORY_VECTORS = 512
+HISTORY_VECTORS = 256
 """The states replayed between two checkpoints stay within the first-level cache."""
+AHEAD = 4
+"""How many tokens early the backward pass asks for its data."""
 
 
 class Sizes(NamedTuple):
@@ -83,40 +79,29 @@ class Buffers(NamedTuple):
 
 class Scratch(NamedTuple):
     memory: Any
-    """The state going forward, and one tile of its gradient going back."""
+    """The state going forward, and one strip of its gradient going back."""
     probe: Any = 0
     checkpoints: Any = 0
     history: Any = 0
-    products: Any = 0
-    dg: Any = 0
+    written: Any = 0
+    do: Any = 0
+    drecall: Any = 0
 
 
 @inline
-def _decay(n: Sizes, x: Buffers, token: int) -> Any:
-    return x.decay + token * (n.d_k if n.per_channel else 1)
-
-
-@inline
-def _write(n: Sizes, x: Buffers, token: int, after: Any, before: Any, error: Any) -> None:
-    key, decay = x.k + token * n.d_k, _decay(n, x, token)
-    written = error * x.beta[token] if x.beta else error
+def _decay(n: Sizes, x: Buffers, token: int, block: int) -> Any:
     if n.per_channel:
-        for i in range(n.d_k):
-            after[i] = fma(key[i], written, decay[i] * before[i])
-    else:
-        shared = decay[0]
-        for i in range(n.d_k):
-            after[i] = fma(key[i], written, shared * before[i])
+        return load(x.decay + token * n.d_k, block, n.d_k)
+    return zero(x.decay) + x.decay[token]
 
 
 @inline
 def _step(n: Sizes, s: Scratch, x: Buffers, token: int) -> None:
-    probe = x.erase + token * n.d_k
+    key, probe = x.k + token * n.d_k, x.erase + token * n.d_k
     if x.beta:
-        probe, decay = floats(s.probe), _decay(n, x, token)
-        for c in range(blocks(n.d_k)):
-            key = load(x.k + token * n.d_k, c, n.d_k)
-            s.probe[c] = key * load(decay, c, n.d_k) if n.per_channel else key * decay[0]
+        probe = floats(s.probe)
+        for block in range(blocks(n.d_k)):
+            s.probe[block] = load(key, block, n.d_k) * _decay(n, x, token, block)
     for c in range(blocks(n.d_v)):
         tile = s.memory + c * n.d_k
         error = load(x.v + token * n.d_v, c, n.d_v)
@@ -124,13 +109,20 @@ def _step(n: Sizes, s: Scratch, x: Buffers, token: int) -> None:
             error -= combine(tile, probe, n.d_k)
         if x.errors:
             store(x.errors + token * n.d_v, c, n.d_v, error)
-        _write(n, x, token, tile, tile, error)
+        written = error * x.beta[token] if x.beta else error
+        if n.per_channel:
+            for i in range(n.d_k):
+                tile[i] = fma(key[i], written, x.decay[token * n.d_k + i] * tile[i])
+        else:
+            decay = x.decay[token]
+            for i in range(n.d_k):
+                tile[i] = fma(key[i], written, decay * tile[i])
         if x.q:
             read = n.scale * combine(tile, x.q + token * n.d_k, n.d_k)
             store(x.o + token * n.d_v, c, n.d_v, read)
 
 
-@kernel
+@Kernel
 def _forward(sequences: tuple[int, int], like: Any, n: Sizes, scratch: Any, values: Any) -> None:
     s, x = vector_pointers(scratch, like), float_pointers(values, like)
     mode = float_mode()
@@ -145,93 +137,113 @@ def _forward(sequences: tuple[int, int], like: Any, n: Sizes, scratch: Any, valu
 
 
 @inline
-def _rows_back(
-    s: Scratch, tile: Any, written: Any, drecall: Any, delta: bool, per_channel: bool
-) -> Any:
-    """Go back through a write and a decay. Returns the tile's share of a scalar g's gradient."""
-    before, key, decay, rows = tile
-    factor, dg = decay[0], zero(before)
-    for i in range(rows):
-        if per_channel:
-            factor = decay[i]
-        row = s.memory[i]
-        faded, dk = factor * before[i], row * written
-        if delta:
-            dk, row = fma(faded, drecall, dk), fma(key[i], drecall, row)
-        s.products[i], s.memory[i] = dk, factor * row
-        if per_channel:
-            s.dg[i] = row * faded
-        else:
-            dg += row * faded
-    return dg
+def _add(target: Any, block: int, width: int, value: Any, c: int) -> None:
+    """Add strip c's share of a gradient. The first strip's sets it."""
+    store(target, block, width, value + load(target, block, width) if c else value)
 
 
 @inline
 def _step_back(
     n: Sizes, s: Scratch, x: Buffers, d: Buffers, token: int, c: int, before: Any
 ) -> None:
-    """Take tile c of the state's gradient back over a token. S_t follows S_{t-1} in `before`."""
-    at_k, at_v = token * n.d_k, token * n.d_v
-    if d.o:
-        do = n.scale * load(d.o + at_v, c, n.d_v)
-        add_outer(s.memory, x.q + at_k, do, n.d_k)
-        multiply_rows(s.products, before + n.d_k, do, n.d_k)
-        sum_rows(d.q + at_k, s.products, n.d_k, c)
-    written, dv = load(x.errors + at_v, c, n.d_v), combine(s.memory, x.k + at_k, n.d_k)
+    """Take strip c of the state's gradient back over a token, given that strip of S_{t-1}."""
+    at_k, at_v, columns = token * n.d_k, token * n.d_v, min(LANES, n.d_v - c * LANES)
+    dg = dv = overlap = zero(before)
+    do = n.scale * load(d.o + at_v, c, n.d_v) if d.o else dg
+    for block in range(blocks(n.d_k)):
+        key = load(x.k + at_k, block, n.d_k)
+        dv += dots(s.memory + block * LANES, key)
+        if d.o:
+            overlap = fma(key, load(x.q + at_k, block, n.d_k), overlap)
+    written, dv = load(x.errors + at_v, c, n.d_v), within(fma(total(overlap), do, dv), c, n.d_v)
     if x.beta:
         d.beta[token] = total(dv * written) + d.beta[token] if c else total(dv * written)
         written, dv = written * x.beta[token], dv * x.beta[token]
     store(d.v + at_v, c, n.d_v, dv)
-    dg, tile = zero(dv), (before, x.k + at_k, _decay(n, x, token), n.d_k)
-    # Constant flags compile each case to a loop without branches.
-    if n.per_channel:
+    s.written[0], s.do[0], s.drecall[0] = written, do, -dv
+    for block in range(blocks(n.d_k)):
+        key, decay = load(x.k + at_k, block, n.d_k), _decay(n, x, token, block)
+        query = load(x.q + at_k, block, n.d_k) if d.o else zero(key)
+        probe = load(x.erase + at_k, block, n.d_k) if x.erase else zero(key)
+        probe = decay * key if x.beta else probe
+        gradient, state = s.memory + block * LANES, before + block * LANES
+        dq = dk = ddecay = dprobe = zero(key)
+        for j in range(columns):
+            old, dread, drecall = state[j], floats(s.do)[j], floats(s.drecall)[j]
+            column = fma(query, dread, gradient[j])
+            dq, dprobe = fma(old, dread, dq), fma(old, drecall, dprobe)
+            dk, ddecay = fma(column, floats(s.written)[j], dk), fma(column, old, ddecay)
+            gradient[j] = fma(probe, drecall, decay * column)
+        if d.o:
+            _add(d.q + at_k, block, n.d_k, fma(key, total(written * do), decay * dq), c)
         if x.beta:
-            _rows_back(s, tile, written, -dv, True, True)
-        else:
-            _rows_back(s, tile, written, -dv, False, True)
-        sum_rows(d.decay + at_k, s.dg, n.d_k, c)
-    else:
-        if x.beta:
-            dg = _rows_back(s, tile, written, -dv, True, False)
-        else:
-            dg = _rows_back(s, tile, written, -dv, False, False)
+            dk, ddecay = fma(decay, dprobe, dk), fma(key, dprobe, ddecay)
+        if x.erase:
+            _add(d.erase + at_k, block, n.d_k, dprobe, c)
+        _add(d.k + at_k, block, n.d_k, dk, c)
+        if n.per_channel:
+            _add(d.decay + at_k, block, n.d_k, decay * ddecay, c)
+        dg = fma(decay, ddecay, dg)
+    if not n.per_channel:
         d.decay[token] = total(dg) + d.decay[token] if c else total(dg)
-    sum_rows(d.k + at_k, s.products, n.d_k, c)
-    if x.erase:
-        multiply_rows(s.products, before, -dv, n.d_k)
-        sum_rows(d.erase + at_k, s.products, n.d_k, c)
-        add_outer(s.memory, x.erase + at_k, -dv, n.d_k)
 
 
 @inline
 def _replay(n: Sizes, x: Buffers, token: int, c: int, after: Any, before: Any) -> None:
-    _write(n, x, token, after, before, load(x.errors + token * n.d_v, c, n.d_v))
+    errors = x.errors + (token * n.d_v + c * LANES)
+    for block in range(blocks(n.d_k)):
+        key, decay = load(x.k + token * n.d_k, block, n.d_k), _decay(n, x, token, block)
+        key = key * x.beta[token] if x.beta else key
+        for j in range(min(LANES, n.d_v - c * LANES)):
+            after[block * LANES + j] = fma(key, errors[j], decay * before[block * LANES + j])
 
 
 @inline
-def _tile_back(n: Sizes, s: Scratch, x: Buffers, d: Buffers, sequence: int, c: int) -> None:
-    start, rows = first_token(sequence, n.time, n.heads), n.d_k
+def _fetch(n: Sizes, x: Buffers, d: Buffers, token: int, c: int) -> None:
+    """The processor does not foresee a walk backwards through so many arrays."""
+    prefetch(d.v + (token * n.d_v + c * LANES))
+    prefetch(d.o + (token * n.d_v + c * LANES))
+    for at in range(token * n.d_k, (token + 1) * n.d_k, LANES):
+        prefetch(x.q + at)
+        prefetch(d.q + at)
+        prefetch(d.k + at)
+
+
+@inline
+def _read_strip(n: Sizes, strip: Any, matrices: Any, sequence: int, c: int) -> None:
+    for block in range(blocks(n.d_k)):
+        corner = matrices + ((sequence * n.d_k + block * LANES) * n.d_v + c * LANES)
+        rows = min(LANES, n.d_k - block * LANES) if matrices else 0
+        read_turned(strip + block * LANES, corner, n.d_v, rows, min(LANES, n.d_v - c * LANES))
+
+
+@inline
+def _strip_back(n: Sizes, s: Scratch, x: Buffers, d: Buffers, sequence: int, c: int) -> None:
+    start, size = first_token(sequence, n.time, n.heads), LANES * blocks(n.d_k)
     last = (n.time - 1) // n.interval
-    read_tile(s.checkpoints, x.state, sequence, rows, n.d_v, c)
+    _read_strip(n, s.checkpoints, x.state, sequence, c)
     for segment in range(last):
-        before, after = s.checkpoints + segment * rows, s.checkpoints + (segment + 1) * rows
+        before, after = s.checkpoints + segment * size, s.checkpoints + (segment + 1) * size
         for t in range(segment * n.interval, (segment + 1) * n.interval):
             _replay(n, x, start + t * n.heads, c, after, before)
             before = after
-    read_tile(s.memory, d.final, sequence, rows, n.d_v, c)
+    _read_strip(n, s.memory, d.final, sequence, c)
     for segment in range(last, -1, -1):
         length = min(n.interval, n.time - segment * n.interval)
         token = start + segment * n.interval * n.heads
-        copy(s.history, s.checkpoints + segment * rows, rows)
-        for t in range(length):
-            _replay(n, x, token + t * n.heads, c, s.history + (t + 1) * rows, s.history + t * rows)
+        copy(s.history, s.checkpoints + segment * size, size)
+        for t in range(length - 1):
+            _replay(n, x, token + t * n.heads, c, s.history + (t + 1) * size, s.history + t * size)
         for t in range(length - 1, -1, -1):
-            _step_back(n, s, x, d, token + t * n.heads, c, s.history + t * rows)
-    if d.state:
-        write_tile(s.memory, d.state, sequence, rows, n.d_v, c)
+            _fetch(n, x, d, token + (t - AHEAD) * n.heads, c)
+            _step_back(n, s, x, d, token + t * n.heads, c, s.history + t * size)
+    for block in range(blocks(n.d_k) if d.state else 0):
+        corner = d.state + ((sequence * n.d_k + block * LANES) * n.d_v + c * LANES)
+        rows, columns = min(LANES, n.d_k - block * LANES), min(LANES, n.d_v - c * LANES)
+        write_turned(s.memory + block * LANES, corner, n.d_v, rows, columns)
 
 
-@kernel
+@_forward.backward
 def _backward(
     sequences: tuple[int, int], like: Any, n: Sizes, scratch: Any, values: Any, gradients: Any
 ) -> None:
@@ -241,7 +253,7 @@ def _backward(
     set_float_mode(mode | FLUSH_DENORMALS)
     for sequence in range(sequences[0], sequences[1]):
         for c in range(blocks(n.d_v)):
-            _tile_back(n, s, x, d, sequence, c)
+            _strip_back(n, s, x, d, sequence, c)
     set_float_mode(mode)
 
 
@@ -274,12 +286,14 @@ class _Recurrence(torch.autograd.Function):
         gradients = Buffers._make(
             (None if do is None else dq, *others, dense(do, k.dtype), dense(dfinal, k.dtype), None)
         )
+        strip = LANES * vectors_in(n.d_k)
         scratch = Scratch(
-            memory=n.d_k,
-            checkpoints=-(-n.time // n.interval) * n.d_k,
-            history=(n.interval + 1) * n.d_k,
-            products=LANES * vectors_in(n.d_k),
-            dg=LANES * vectors_in(n.d_k),
+            memory=strip,
+            checkpoints=-(-n.time // n.interval) * strip,
+            history=n.interval * strip,
+            written=1,
+            do=1,
+            drecall=1,
         )
         values = Buffers(q, k, None, decay, beta, erase, state, None, None, errors)
         launch(_backward, len(k) * n.heads, n, scratch, values, gradients)

@@ -6,7 +6,7 @@ The backward pass replays the states through checkpoints, so the forward pass ke
 
 from typing import Any, NamedTuple
 
-from memarch_kernels.cpu.launch import inline, kernel
+from memarch_kernels.cpu.compiling import Kernel, inline
 from memarch_kernels.cpu.simd import (
     FLUSH_DENORMALS,
     exp,
@@ -124,7 +124,7 @@ def _step(n: Sizes, s: Scratch, x: Buffers, token: int, c: int, before: Any, aft
             after[i] = fma(exp(w * s.g[i]), before[i], k[i] * (w * v))
 
 
-@kernel
+@Kernel
 def forward(sequences: tuple[int, int], like: Any, n: Sizes, scratch: Any, values: Any) -> None:
     s, x = vector_pointers(scratch, like), float_pointers(values, like)
     mode = float_mode()
@@ -234,7 +234,7 @@ def _tile_back(n: Sizes, s: Scratch, x: Buffers, d: Buffers, sequence: int, c: i
         write_tile(s.dnoise, d.noise, sequence, n.d_k, n.d_v, c)
 
 
-@kernel
+@forward.backward
 def backward(
     sequences: tuple[int, int], like: Any, n: Sizes, scratch: Any, values: Any, gradients: Any
 ) -> None:

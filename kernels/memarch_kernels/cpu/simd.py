@@ -179,6 +179,24 @@ def zero(_: Any, like: Any) -> Any:
 
 
 @intrinsic
+def lane_numbers(_: Any, like: Any) -> Any:
+    """0, 1, 2 and so on, with the float type of a pointer or a vector."""
+    kind = Vector(like.dtype)
+    return kind(like), lambda context, *_: context.get_value_type(kind)([*map(float, range(LANES))])
+
+
+@intrinsic
+def where_less(_: Any, a: Any, b: Any, chosen: Any, other: Any) -> Any:
+    """`chosen` in the lanes where a < b, and `other` in the rest."""
+
+    def body(builder: Any, *values: Any) -> Any:
+        a, b, chosen, other = (_broadcast(builder, value) for value in values)
+        return builder.select(builder.fcmp_ordered("<", a, b), chosen, other)
+
+    return _lanewise(a, b, chosen, other), _code(body)
+
+
+@intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a · b + c. The operators never fuse, so rounding does not depend on the optimiser."""
 
@@ -202,22 +220,32 @@ def total(_: Any, x: Any) -> Any:
     return x.dtype(x), _code(body)
 
 
+def _totals(builder: Any, row: Callable[[int], Any], first: int = 0, step: int = 1) -> Any:
+    """Rows are merged depth first, so that few are in registers at a time."""
+    if step == LANES:
+        return row(first)
+    a, b = (_totals(builder, row, i, 2 * step) for i in (first, first + step))
+    own = [lane + LANES * bool(lane & step) for lane in range(LANES)]
+    partners = [lane ^ step for lane in own]
+    return builder.fadd(_shuffle(builder, a, b, own), _shuffle(builder, a, b, partners))
+
+
 @intrinsic
 def totals(_: Any, vectors: Any) -> Any:
     """A vector whose lane i is `total(vectors[i])`, for a third of the shuffles."""
+    return vectors.item(vectors), _code(
+        lambda builder, p: _totals(builder, lambda i: _read(builder, p, _INT32(i)))
+    )
 
-    def body(builder: Any, pointer: Any) -> Any:
-        rows = [_read(builder, pointer, _INT32(i)) for i in range(LANES)]
-        for step in 8, 4, 2, 1:
-            own = [lane + LANES * bool(lane & step) for lane in range(LANES)]
-            partners = [lane ^ step for lane in own]
-            rows = [
-                builder.fadd(_shuffle(builder, a, b, own), _shuffle(builder, a, b, partners))
-                for a, b in zip(rows[:step], rows[step:], strict=True)
-            ]
-        return rows[0]
 
-    return vectors.item(vectors), _code(body)
+@intrinsic
+def dots(_: Any, vectors: Any, x: Any) -> Any:
+    """A vector whose lane i is `total(vectors[i] * x)`."""
+
+    def body(builder: Any, p: Any, x: Any) -> Any:
+        return _totals(builder, lambda i: builder.fmul(_read(builder, p, _INT32(i)), x))
+
+    return x(vectors, x), _code(body)
 
 
 def _inside(builder: Any, block: Any, width: Any) -> Any:
@@ -250,10 +278,27 @@ def store(_: Any, row: Any, block: Any, width: Any, value: Any) -> Any:
 
     def body(builder: Any, row: Any, block: Any, width: Any, value: Any) -> None:
         name, address = _masked(builder, "store", row, block)
-        mask = _inside(builder, block, width)
-        _call(builder, name, ir.VoidType(), value, address, _INT32(4), mask)
+        end = builder.mul(builder.add(block, block.type(1)), block.type(LANES))
+        # Without AVX-512, a masked store takes AMD's cores twenty times as long as a plain one.
+        with builder.if_else(builder.icmp_signed("<=", end, width)) as (whole, partial):
+            with whole:
+                builder.store(value, address, align=4)
+            with partial:
+                mask = _inside(builder, block, width)
+                _call(builder, name, ir.VoidType(), value, address, _INT32(4), mask)
 
     return types.none(row, types.intp, types.intp, value), _code(body)
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """A hint, which any address may be given."""
+
+    def body(builder: Any, pointer: Any) -> None:
+        address = builder.bitcast(pointer, cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(_INT32, (0, 3, 1)))
+
+    return types.none(pointer), _code(body)
 
 
 @intrinsic

@@ -6,8 +6,8 @@ lanes `sum_rows` adds up 16 rows at a time; so their buffer is a multiple of 16 
 
 from typing import Any
 
-from memarch_kernels.cpu.launch import inline
-from memarch_kernels.cpu.simd import LANES, fma, load, store, totals, zero
+from memarch_kernels.cpu.compiling import inline
+from memarch_kernels.cpu.simd import LANES, floats, fma, load, store, totals, zero
 
 
 @inline
@@ -47,6 +47,23 @@ def write_matrix(tiles: Any, matrices: Any, index: int, rows: int, width: int) -
 
 
 @inline
+def read_turned(vectors: Any, source: Any, stride: int, lanes: int, count: int) -> None:
+    """Lane i of `vectors[j]` is `source[i · stride + j]`, or zero from lane `lanes` on."""
+    for j in range(count):
+        vectors[j] = zero(vectors)
+    for i in range(lanes):
+        for j in range(count):
+            floats(vectors)[j * LANES + i] = source[i * stride + j]
+
+
+@inline
+def write_turned(vectors: Any, target: Any, stride: int, lanes: int, count: int) -> None:
+    for i in range(lanes):
+        for j in range(count):
+            target[i * stride + j] = floats(vectors)[j * LANES + i]
+
+
+@inline
 def copy(target: Any, source: Any, count: int) -> None:
     for i in range(count):
         target[i] = source[i]
@@ -65,6 +82,26 @@ def combine(tile: Any, weights: Any, rows: int) -> Any:
     for i in range(rows & 3):
         a = fma(weights[rows - 1 - i], tile[rows - 1 - i], a)
     return (a + b) + (c + d)
+
+
+@inline
+def product(
+    result: Any, rows: int, matrix: Any, stride: int, step: int, vectors: Any, count: int, add: int
+) -> None:
+    """Set `result[m]` to Σ_i matrix[m · stride + i · step] · vectors[i], or add that sum to it.
+
+    Four rows share each vector's load. The last row stands in for those past the end.
+    """
+    for m0 in range(0, rows, 4):
+        m1, m2, m3 = min(m0 + 1, rows - 1), min(m0 + 2, rows - 1), min(m0 + 3, rows - 1)
+        a = b = c = d = zero(result)
+        if add:
+            a, b, c, d = result[m0], result[m1], result[m2], result[m3]
+        for i in range(count):
+            column, vector = matrix + i * step, vectors[i]
+            a, b = fma(column[m0 * stride], vector, a), fma(column[m1 * stride], vector, b)
+            c, d = fma(column[m2 * stride], vector, c), fma(column[m3 * stride], vector, d)
+        result[m0], result[m1], result[m2], result[m3] = a, b, c, d
 
 
 @inline

@@ -8,7 +8,7 @@ time, a segment of mini-batches after each checkpoint, so a thread holds O(√T)
 
 from typing import Any, NamedTuple
 
-from memarch_kernels.cpu.launch import inline, kernel
+from memarch_kernels.cpu.compiling import Kernel, inline
 from memarch_kernels.cpu.norm import loss_gradient, project, standardise, step_back
 from memarch_kernels.cpu.simd import (
     FLUSH_DENORMALS,
@@ -158,7 +158,7 @@ def _step(n: Sizes, s: Scratch, x: Buffers, token: int, tau: float) -> None:
                 store(x.y + at_v, c, n.d_v, s.z[c])
 
 
-@kernel
+@Kernel
 def forward(sequences: tuple[int, int], like: Any, n: Sizes, scratch: Any, values: Any) -> None:
     s, x = vector_pointers(scratch, like), float_pointers(values, like)
     mode = float_mode()
@@ -256,7 +256,7 @@ def _mini_batch_back(
         _step_back(n, s, x, d, start + t * n.heads, state, x.tau[t - origin])
 
 
-@kernel
+@forward.backward
 def backward(
     sequences: tuple[int, int], like: Any, n: Sizes, scratch: Any, values: Any, gradients: Any
 ) -> None:
