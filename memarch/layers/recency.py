@@ -33,7 +33,8 @@ def rate_of(recency: Recency | None, q: Tensor) -> Tensor | None:
     """One for each head of these queries, which may come in groups."""
     if recency is None:
         return None
-    return recency.rate.repeat_interleave(q.shape[2] // len(recency.rate))
+    group = q.shape[2] // recency.growth.shape[0]
+    return recency.rate if group == 1 else recency.rate.repeat_interleave(group)
 
 
 def shares(logits: Tensor, recency: Recency | None, places: Tensor | None = None) -> Tensor:

@@ -5,14 +5,23 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from torch import nn
 
 from memarch.errors import UsageError
 from memarch.layers.base import Memory
 from memarch.layers.registry import default_size
+from memarch.model.backbone import Backbone
 from memarch.tasks.base import Task
-from memarch.training.footprint import STRETCH, Profile, held_bytes, state_profile
+from memarch.training.footprint import (
+    STRETCH,
+    Profile,
+    bytes_after,
+    hardest_stream,
+    held_bytes,
+    state_profile,
+)
 from memarch.training.setup import Setup, Shape
 from memarch.units import format_bytes
 
@@ -26,6 +35,8 @@ One multiple is not enough, because a layer may round its size up.
 """
 LONGEST_STREAM = 2**18
 """The most events that are written to fill a store whose bytes cannot be extrapolated."""
+OPENING = (64, 127)
+"""Where the first tokens of a stream are measured. Most layers' chunks are fullest at the last."""
 
 Measure = Callable[[int], int | None]
 """The bytes at a size, or None if the layer refuses that size."""
@@ -39,6 +50,12 @@ class Infeasible(Exception):
 class Fit:
     size: int
     profile: Profile
+
+
+class Line(NamedTuple):
+    stride: int
+    rise: int
+    """The bytes that each `stride` of size adds."""
 
 
 _fits: dict[tuple[type, Task, str], Fit] = {}
@@ -88,6 +105,8 @@ def estimate_size(setup: Setup, task: Task, shape: Shape) -> int:
         setup.build_model(size, shape, "torch")  # raises if the layer refuses this size
         _require_fit(setup, size, measure)
         return size
+    if not setup.offline and (found := _size_from_opening(setup, task, shape, setup.budget)):
+        return found
     smallest = _smallest_size(setup, measure)
     _require_fit(setup, smallest, measure)
 
@@ -95,6 +114,32 @@ def estimate_size(setup: Setup, task: Task, shape: Shape) -> int:
     if flat and not setup.offline:
         size, flat = _fit_unfilled_store(setup, task, shape, size, setup.budget)
     return default if flat and size == smallest else size  # size does not affect the bytes
+
+
+def _size_from_opening(setup: Setup, task: Task, shape: Shape, budget: int) -> int | None:
+    """Search on the stream's first tokens, and confirm on the whole of it. None if that fails."""
+    accepted = _smallest_size(setup, _measure(setup, shape, lambda model: 0))
+    stream = hardest_stream(setup.build_model(accepted, shape, "torch"), task)
+    if stream.shape[1] < 2 * OPENING[-1]:
+        return None
+    opening = _measure(setup, shape, lambda model: bytes_after(model, stream, OPENING))
+    # Only a few sizes meet the whole stream, so a kernel's parity check is worth its time.
+    whole = _measure(setup, shape, lambda model: held_bytes(model, task), "auto")
+    if _bytes_near(opening, accepted) > budget:
+        return None
+    top = max(default_size(setup.layer), accepted)
+    size, flat = _largest_fitting(opening, accepted, top, budget)
+    if not flat:
+        return size if _bytes_near(whole, size) <= budget else None
+    if not (line := _line_through(opening, size)):
+        return None
+    # A store of entries. It must hold no more on a longer stream, and stay on its line.
+    near, far = 2 * line.stride, size * stream.shape[1] // (2 * OPENING[-1]) // line.stride
+    peak = bytes_after(setup.build_model(near, shape, "torch"), stream, range(1, OPENING[-1] + 1))
+    low, high = _bytes_near(whole, near), _bytes_near(whole, far * line.stride)
+    if low > peak or high - low != (far - 2) * line.rise:
+        return None
+    return _extrapolated_size(setup, shape, opening, line, peak, budget)
 
 
 def _fit_unfilled_store(
@@ -112,28 +157,38 @@ def _fit_unfilled_store(
         size, flat = _largest_fitting(measure, size, max(default_size(setup.layer), size), budget)
         if not flat or size == before:
             return size, flat
-        if found := _extrapolated_size(setup, task, shape, measure, repeats, size, budget):
-            return found, False
+        if line := _line_through(measure, size):
+            model = setup.build_model(2 * line.stride, shape, "auto")
+            peak = state_profile(model, task, repeats).peaks[-1]
+            if found := _extrapolated_size(setup, shape, measure, line, peak, budget):
+                return found, False
         if (repeats := repeats * STRETCH) * events > LONGEST_STREAM:
             return size, True
 
 
-def _extrapolated_size(
-    setup: Setup, task: Task, shape: Shape, measure: Measure, repeats: int, filled: int, budget: int
-) -> int | None:
-    """The size that fills the budget, if bytes rise in a straight line over the sizes to `filled`.
+def _line_through(measure: Measure, filled: int) -> Line | None:
+    """How bytes rise over the sizes to `filled`, if that is in a straight line.
 
-    This spares writing a stream as long as the store. The line is drawn through multiples of a
-    power of two, and the remainder is measured, so a layer may round its size to whole blocks.
+    It is drawn through multiples of a power of two, so a layer may round its size to whole blocks.
     """
     stride = 2 ** max(0, filled.bit_length() - 4)
     points = [measure(size) or 0 for size in range(2 * stride, filled, stride)]
     rises = {after - before for before, after in itertools.pairwise(points)}
     if len(points) < 3 or len(rises) > 1 or not points[0] or (rise := rises.pop()) <= 0:
         return None
-    # A chunk that is still being collected adds bytes that the ends of pieces may not show.
-    peak = state_profile(setup.build_model(2 * stride, shape, "auto"), task, repeats).peaks[-1]
-    pending = max(0, peak - points[0])
+    return Line(stride, rise)
+
+
+def _extrapolated_size(
+    setup: Setup, shape: Shape, measure: Measure, line: Line, peak: int, budget: int
+) -> int | None:
+    """The size that fills the budget, found without writing a stream as long as the store.
+
+    `peak` is measured token by token at two strides: a chunk that is still being collected adds
+    bytes that the ends of pieces may not show.
+    """
+    stride, rise = line
+    pending = max(0, peak - _bytes_near(measure, 2 * stride))
 
     def predicted(size: int) -> int | None:
         strides, remainder = divmod(size, stride)
@@ -141,7 +196,7 @@ def _extrapolated_size(
         return None if held is None else held + pending + (strides - 2) * rise
 
     size = _last_fitting(predicted, 2 * stride, (budget // rise + 3) * stride, budget)
-    return None if _measure_in_pieces(setup, task, shape)(size) is None else size
+    return None if _measure(setup, shape, lambda model: 0)(size) is None else size
 
 
 def _largest_fitting(measure: Measure, fits: int, top: int, budget: int) -> tuple[int, bool]:
@@ -175,13 +230,19 @@ def wider_than_backbone(layer: nn.Module) -> bool:
 
 
 def _measure_in_pieces(setup: Setup, task: Task, shape: Shape, repeats: int = 1) -> Measure:
+    return _measure(setup, shape, lambda model: held_bytes(model, task, repeats))
+
+
+def _measure(
+    setup: Setup, shape: Shape, bytes_of: Callable[[Backbone], int], backend: str = "torch"
+) -> Measure:
     @cache
     def measure(size: int) -> int | None:
         try:
-            model = setup.build_model(size, shape, "torch")
+            model = setup.build_model(size, shape, backend)
         except (ValueError, AssertionError):
             return None
-        return held_bytes(model, task, repeats)
+        return bytes_of(model)
 
     return measure
 

@@ -1,8 +1,9 @@
 """Measuring the bytes that a model holds on the longest stream of its training range."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -63,13 +64,28 @@ def held_bytes(model: Backbone, task: Task, repeats: int = 1) -> int:
     return max(seen)
 
 
+def hardest_stream(model: Backbone, task: Task, repeats: int = 1) -> Tensor:
+    """One sequence's tokens, of which a task may have none."""
+    pieces = list(token_pieces(model, _lengthened(task, 1, model.device, repeats)))
+    return torch.cat(pieces, 1) if pieces else torch.zeros(1, 0)
+
+
+@torch.no_grad()
+def bytes_after(model: Backbone, stream: Tensor, ends: Sequence[int]) -> int:
+    """The largest state after these numbers of tokens, which rise."""
+    state, peak = None, 0
+    for start, end in pairwise([0, *ends]):
+        state = model.write(stream[:, start:end], state, start=start)
+        peak = max(peak, state_bytes(state))
+    return peak
+
+
 @torch.no_grad()
 def state_profile(model: Backbone, task: Task, repeats: int = 1) -> Profile:
     """Token by token, so that every phase of a mini-batch or a chunk is measured."""
-    pieces = list(token_pieces(model, _lengthened(task, 1, model.device, repeats)))
-    if not pieces:
+    stream = hardest_stream(model, task, repeats)
+    if not stream.shape[1]:
         return Profile()
-    stream = torch.cat(pieces, 1)
     first_stepped = max(0, stream.shape[1] - STEPPED_TOKENS)
     ends = [*range(STEPPED_TOKENS, first_stepped, STEPPED_TOKENS)]
     ends += range(first_stepped + 1, stream.shape[1] + 1)

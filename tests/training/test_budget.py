@@ -4,9 +4,10 @@ import torch
 import memarch
 from memarch.errors import UsageError
 from memarch.layers import registry
+from memarch.model.backbone import Backbone
 from memarch.model.settings import BackboneSettings
 from memarch.tasks.recall import Recall
-from memarch.training.budget import Infeasible, fit_size
+from memarch.training.budget import Infeasible, estimate_size, fit_size
 from memarch.training.limits import check_model_fits, check_settings_fit
 from memarch.units import format_bytes, parse_budget
 from tests.training import layers
@@ -62,6 +63,63 @@ def test_bad_budgets_are_refused(text):
 )
 def test_the_largest_size_whose_peak_fits(layer, budget, settings, size):
     assert fitted(layer, budget, **settings) == size
+
+
+LONG = Recall(train_delay=300, train_interference=8, phases=2)
+
+
+class Leaking(memarch.Memory):
+    """A window of one number a token, beside one number for every 16 tokens of the stream."""
+
+    def forward(self, x, state=None):
+        seen = (state[1] if state else 0) + x.shape[1]
+        return x, (x.new_zeros(len(x), min(seen, self.size) + seen // 16), seen)
+
+
+class Late(memarch.Memory):
+    """Holds `size` numbers, and twice as many from its 200th token."""
+
+    def forward(self, x, state=None):
+        seen = (state[1] if state else 0) + x.shape[1]
+        return x, (x.new_zeros(len(x), self.size * (1 + (seen >= 200))), seen)
+
+
+@pytest.mark.parametrize(
+    ("layer", "budget", "size"),
+    [
+        (Leaking, 8 + 4 * 200, 200 - 317 // 16),
+        (Late, 8 + 4 * 200, 100),
+        (layers.Slots, 8 + 16 * 10, 10),
+        (layers.Consolidating, 400, 100),
+        (layers.Blocks, 4 * 5000, 5000 // 64 * 64),
+        (layers.Chunks, 8 + 4 * 5006, 5000),
+    ],
+)
+def test_what_the_first_tokens_of_a_stream_hide_still_counts(layer, budget, size):
+    assert LONG.length(LONG.hardest_cell()) == 317
+    assert fit_size(job(layer, LONG, budget=budget), LONG, {}).size == size
+
+
+@pytest.mark.parametrize(
+    ("layer", "format", "size"),
+    [
+        ("h2o", "tokens", (2**20 - 2 * 3 * 64 * 4) // (2 * 13 * 4)),
+        ("knn", "events", 2**20 // (13 * 4)),
+        ("linear_attention", "events", 512),
+    ],
+)
+def test_a_large_budget_is_fitted_with_few_long_streams(layer, format, size, monkeypatch):
+    lengths, write = [], Backbone.write
+
+    def counted(model, ids, state, losses=None, start=0):
+        if state is None:
+            lengths.append(0)
+        lengths[-1] += ids.shape[1]
+        return write(model, ids, state, losses, start)
+
+    monkeypatch.setattr(Backbone, "write", counted)
+    assert estimate_size(job(layer, LONG, budget=2**20, format=format), LONG, {}) == size
+    assert max(lengths) <= 4 * 317 and sum(length > 127 for length in lengths) <= 2
 
 
 @pytest.mark.parametrize(("layer", "settings"), [("attention", {}), ("deltanet", {"size": 16})])

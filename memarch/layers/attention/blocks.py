@@ -8,8 +8,8 @@ from torch import Tensor
 from memarch import ops
 from memarch.layers.attention.cache import Cache, SoftmaxHeads
 from memarch.layers.base import require_count
+from memarch.layers.growing import appended
 from memarch.layers.state import map_tensors
-from memarch.layers.tensors import joined
 
 
 class BlockCache(NamedTuple):
@@ -33,7 +33,7 @@ class BlockAttention(SoftmaxHeads):
         done, finished = state.means[0].shape[1] if state else 0, cache.length // self.block
         fresh = cache.span(done * self.block, finished * self.block)[: 1 + self.pools_values]
         means = [part.unflatten(1, (finished - done, self.block)).mean(2) for part in fresh]
-        return BlockCache(cache, tuple(map(joined, state.means, means) if state else means))
+        return BlockCache(cache, tuple(map(appended, state.means, means) if state else means))
 
     def cast(self, state: BlockCache) -> BlockCache:
         return map_tensors(self.as_state, state)

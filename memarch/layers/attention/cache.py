@@ -8,9 +8,9 @@ from torch import Tensor
 
 from memarch import ops
 from memarch.layers.base import Memory
+from memarch.layers.growing import appended
 from memarch.layers.heads import projections
 from memarch.layers.recency import Recency, rate_of
-from memarch.layers.tensors import joined
 
 PROTOCOL_POSITIONS = (
     "No rotary encoding: positions are a protocol setting. With `model.position=recency`, the "
@@ -37,7 +37,7 @@ class Cache(NamedTuple):
         return self.map(lambda part: part[:, start:stop])
 
     def after(self, old: "Cache | None") -> "Cache":
-        return self if old is None else Cache(*map(joined, old, self))
+        return self if old is None else Cache(*map(appended, old, self))
 
 
 def attend_once(
@@ -112,7 +112,7 @@ class CachedAttention(SoftmaxHeads):
         return self.out(o), self._evicted(cache)
 
     def write(self, x: Tensor, state: Cache | None) -> Cache:
-        return self._evicted(self.entries(self._kept(x)).after(state))
+        return self._evicted(self.entries(self._kept(x)).map(self.as_state).after(state))
 
     def read(self, x: Tensor, state: Cache | None) -> Tensor:
         return self.read_cache(x, state)

@@ -7,7 +7,8 @@ from torch import Tensor
 from memarch.layers.attention.cache import NARROWEST_HEAD, Cache, SoftmaxHeads
 from memarch.layers.card import Card
 from memarch.layers.gates import OPEN_RATE, constant_linear, inverse_softplus
-from memarch.layers.tensors import joined, widened
+from memarch.layers.growing import appended
+from memarch.layers.tensors import widened
 
 BIAS_CHANNELS = 3
 """Three numbers of bfloat16's precision add up to one of float32's."""
@@ -71,7 +72,7 @@ class ForgettingAttention(SoftmaxHeads):
     def _appended(self, x: Tensor, state: GatedCache | None) -> GatedCache:
         cache, gates = state or (None, None)
         new = F.logsigmoid(widened(self.forget_gate(x)))
-        return GatedCache(self.entries(x).after(cache), joined(gates, new))
+        return GatedCache(self.entries(x).after(cache), appended(gates, new))
 
     def _stored(self, cache: Cache, gates: Tensor) -> GatedCache:
         return GatedCache(cache.map(self.as_state), self.as_state(gates))

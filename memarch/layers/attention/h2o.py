@@ -56,7 +56,8 @@ class H2O(SoftmaxHeads):
         outputs = []
         for piece in x.split(PIECE, dim=1):
             q, cache = self.query(piece), self.entries(piece).after(state and state.cache)
-            seen, state = self._stream(q, cache, state)
+            masked, state = self._stream(q, cache, state)
+            seen = masked.transpose(0, 1) > -torch.inf
             logits = einsum(q * q.shape[-1] ** -0.5, cache.keys, "b t h d, b s h d -> b t h s")
             weights = shares(logits.masked_fill(~seen, -torch.inf), self.recency)
             outputs.append(einsum(weights, cache.values, "b t h s, b s h d -> b t h d"))
@@ -76,7 +77,7 @@ class H2O(SoftmaxHeads):
     def _stream(
         self, q: Tensor, cache: Cache, state: ScoredCache | None
     ) -> tuple[Tensor, ScoredCache]:
-        """Which entries each query sees, as `[batch, time, heads, entries]`, and what is left."""
+        """Logits `[time, batch, heads, entries]`, −inf for an entry not seen, and what is left."""
         held, wide = cache.length - q.shape[1], accumulator_dtype(q.dtype)
         logits = einsum(q.detach(), cache.keys.detach(), "b t h d, b s h d -> t b h s")
         logits = (logits.to(wide) * q.shape[-1] ** -0.5).contiguous()
@@ -85,12 +86,14 @@ class H2O(SoftmaxHeads):
             mass[..., :held] = state.mass
         j = torch.arange(cache.length, device=q.device)
         logits.masked_fill_(j > j[held:, None, None, None], -torch.inf)
-        for length, row in enumerate(logits, held + 1):
+        roomy = max(0, self.size - held)  # these tokens evict nothing, so they need no loop
+        mass += logits[:roomy].softmax(-1).sum(0)
+        if cache.length <= self.size:
+            return logits, ScoredCache(cache.map(self.as_state), self.as_state(mass))
+        for length, row in enumerate(logits[roomy:], held + roomy + 1):
             mass += row.add_(evicted).softmax(-1)
-            if length > self.size:
-                lightest = (mass - evicted)[..., : length - self.protected].argmin(-1, True)
-                evicted.scatter_(-1, lightest, -torch.inf)
+            lightest = (mass - evicted)[..., : length - self.protected].argmin(-1, True)
+            evicted.scatter_(-1, lightest, -torch.inf)
         kept = evicted.argsort(descending=True, stable=True)[..., : self.size]
         cache = cache.map(lambda part: self.as_state(part.take_along_dim(kept.mT[..., None], 1)))
-        seen = logits.transpose(0, 1) > -torch.inf
-        return seen, ScoredCache(cache, self.as_state(mass.gather(-1, kept)))
+        return logits, ScoredCache(cache, self.as_state(mass.gather(-1, kept)))

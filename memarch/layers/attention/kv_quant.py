@@ -9,8 +9,8 @@ from memarch.layers.attention.cache import NARROWEST_HEAD, PROTOCOL_POSITIONS, C
 from memarch.layers.attention.packing import BITS, Packed, pack, unpack
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
+from memarch.layers.growing import appended
 from memarch.layers.straight_through import carrier
-from memarch.layers.tensors import joined
 
 OVER_TOKENS, OVER_CHANNELS = 2, 4
 
@@ -94,8 +94,8 @@ class KVQuant(SoftmaxHeads):
         keys = pack(grouped.keys, self.bits, OVER_TOKENS, self.as_state)
         values = pack(grouped.values, self.bits, OVER_CHANNELS, self.as_state)
         if state is not None:
-            keys = Packed(*map(joined, state.keys, keys))
-            values = Packed(*map(joined, state.values, values))
+            keys = Packed(*map(appended, state.keys, keys))
+            values = Packed(*map(appended, state.values, values))
         zeros = None
         if self.training and (exact.keys.requires_grad or exact.values.requires_grad):
             zeros = finished.map(self.as_state).after(state and state.straight_through).map(carrier)

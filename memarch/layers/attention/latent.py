@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from memarch import ops
 from memarch.layers.attention.cache import Cache, attend_once
 from memarch.layers.base import Memory
+from memarch.layers.growing import appended
 from memarch.layers.heads import HeadMerge, HeadProjection
 from memarch.layers.recency import Recency, rate_of
 from memarch.layers.tensors import joined
@@ -47,7 +48,7 @@ class LatentAttention(Memory):
         return self._merged(o), self.as_state(latents)
 
     def write(self, x: Tensor, state: Tensor | None) -> Tensor:
-        return self.as_state(joined(state, self.latent(x)[:, :, None]))
+        return appended(state, self.as_state(self.latent(x)[:, :, None]))
 
     def read(self, x: Tensor, state: Tensor | None) -> Tensor:
         own = self._roles(self.latent(x)[:, :, None])
