@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -17,8 +18,9 @@ from memarch.training.scoring import Scorer
 from memarch.training.settings import ScoreSettings
 from memarch.training.setup import Setup
 
-DELAYS = (4096, 16384, 65536)
-LAYER, SIZE, EPISODES = "gated_deltanet", 32, 32
+DELAYS = (2**16, 2**18, 2**20)
+LAYERS = ("gated_deltanet", "attention")
+SIZE, EPISODES = 32, 2
 
 
 class Figures(NamedTuple):
@@ -27,10 +29,10 @@ class Figures(NamedTuple):
     state_bytes: int
 
 
-def score(delay: int) -> Figures:
+def score(layer: str, delay: int) -> Figures:
     torch.set_num_threads(1)
     task = Recall(phases=4)
-    setup = Setup(layer=layer_class(LAYER), task=task, score=ScoreSettings(EPISODES))
+    setup = Setup(layer=layer_class(layer), task=task, score=ScoreSettings(EPISODES))
     model = setup.build_model(SIZE, {})
     scorer = Scorer(model, setup, task, state_profile(model, task), CPU)
     scorer.score([{"delay": 0, "interference": 0}])  # the first call loads the kernels
@@ -53,13 +55,16 @@ def main() -> None:
     delays = parser.parse_args().delays
     if min(delays) < 1:
         parser.error(f"delays must be at least 1, got {min(delays)}")
-    print(f"Untrained {LAYER} of size {SIZE}, {EPISODES} episodes, CPU time on one thread.\n")
-    print("| delay | seconds | µs an event | peak RSS, MiB | state bytes |\n" + "| --- " * 5 + "|")
+    print(f"Untrained layers of size {SIZE}, {EPISODES} episodes, CPU time on one thread.\n")
+    print("| layer | delay | seconds | µs an event | peak RSS, MiB | state bytes |")
+    print("| --- " * 6 + "|")
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for delay, (seconds, peak, held) in zip(delays, pool.map(score, delays), strict=True):
+        for layer, delay in product(LAYERS, delays):
+            seconds, peak, held = pool.submit(score, layer, delay).result()
             each = 1e6 * seconds / (delay * EPISODES)
-            print(f"| {delay:,} | {seconds:.2f} | {each:.2f} | {peak:.0f} | {held:,} |", flush=True)
+            figures = f"{delay:,} | {seconds:.2f} | {each:.2f} | {peak:.0f} | {held:,}"
+            print(f"| {layer} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

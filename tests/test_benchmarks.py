@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import groupby
 from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
 import torch
 
-from benchmarks import shapes, streaming
+from benchmarks import fitting, shapes, streaming
 from benchmarks.speed import ROOT, cases, measure, report
 from benchmarks.speed.gpu_tests import run_gpu_tests
 from benchmarks.speed.schedule import Schedule, rows_or_reason
@@ -90,6 +91,23 @@ def test_a_wrong_or_failing_peer_gets_a_reason_and_no_time():
     assert r"| RuntimeError: a \| b |" in report.markdown(rows, {})
 
 
+def test_contenders_are_timed_in_turns():
+    order = []
+
+    def noted(name):
+        def prepare(call):
+            run, inputs = cases.peers.sdpa(call)
+            return lambda: order.append(name) or run(), inputs
+
+        return prepare
+
+    case = replace(cases.attention((1, 1, 1, 8)), peers={name: noted(name) for name in "ab"})
+    bench = measure.Bench(case, CPU, PEAKS)
+    bench.rows("a"), bench.rows("b"), order.clear()
+    assert [row.samples for row in bench.in_turns()] == [measure.ROUNDS] * 2
+    assert [name for name, _ in groupby(order)] == ["a", "b"] * measure.ROUNDS
+
+
 def test_a_spent_budget_reports_what_it_skipped():
     rows = Schedule("cuda", deadline=0).run(["linear_recurrence"])
     assert len(rows) == 4 * 6
@@ -123,9 +141,14 @@ def test_only_device_tests_run_first_and_their_failure_shows(tmp_path):
 def test_streaming_scores_a_delay_of_several_pieces():
     threads = torch.get_num_threads()
     try:
-        assert streaming.score(2100).state_bytes == 4 * streaming.SIZE**2
+        assert streaming.score("gated_deltanet", 2100).state_bytes == 4 * streaming.SIZE**2
     finally:
         torch.set_num_threads(threads)
+
+
+def test_fitting_reports_a_size_or_that_there_is_none():
+    assert fitting.fit("sliding_window", "1MiB") == f"{2**20 // 48:,}"
+    assert fitting.fit("attention", "64B") == "infeasible"
 
 
 def test_the_default_shapes_are_those_that_the_search_chose():

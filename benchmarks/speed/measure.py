@@ -19,6 +19,10 @@ from memarch.ops.work import work_of
 
 FORWARD, TRAINING, DECODE = "forward", "forward+backward", "decode"
 SAMPLING_SECONDS, FEWEST_SAMPLES = 0.15, 5
+ROUNDS = 7
+"""On a CPU the contenders take turns, so that a spell of other load slows them all alike."""
+LONGEST_WARMED = 0.01
+"""Seconds. A call that takes longer has little to gain from the caches that an earlier one left."""
 COMPARED_NUMBERS = 2**20
 
 
@@ -67,15 +71,21 @@ def refusal(case: Case, contender: str, device: str) -> Row | None:
 
 
 def sample_seconds(run: Callable[[], Any], device: torch.device) -> list[float]:
+    run()
+    return _samples(run, device, SAMPLING_SECONDS, FEWEST_SAMPLES)
+
+
+def _samples(
+    run: Callable[[], Any], device: torch.device, seconds: float, fewest: int
+) -> list[float]:
     def clock() -> float:
         if device.type == "cpu":
-            return time.process_time()  # other load on the machine does not count
+            return time.process_time()  # time that other processes take does not count
         torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    run()
     samples, spent = list[float](), 0.0
-    while len(samples) < FEWEST_SAMPLES or spent < SAMPLING_SECONDS:
+    while len(samples) < fewest or spent < seconds:
         start = clock()
         run()
         samples.append(clock() - start)
@@ -127,6 +137,7 @@ class Bench:
         with torch.no_grad():
             results = case.core("torch", **self.call)
         self.expected, self.written = _tail(tree_leaves(results)[0]), _bytes(results)
+        self.timed: list[tuple[Row, Callable[[], Any]]] = []
 
     @cached_property
     def least_seconds(self) -> tuple[float, float]:
@@ -164,19 +175,36 @@ class Bench:
 
         return [forward, self._timed(row, TRAINING, train)]
 
+    def in_turns(self) -> list[Row]:
+        """The rows so far, timed again in turns. No ratio is taken to the slow reference."""
+        timed = [
+            (row, run, list[float]()) for row, run in self.timed if row.contender != "reference"
+        ]
+        for row, run, samples in ROUNDS * timed:
+            with torch.set_grad_enabled(row.mode == TRAINING):
+                if (row.median_ms or 0) < 1e3 * LONGEST_WARMED:
+                    run()
+                samples += _samples(run, self.device, SAMPLING_SECONDS / ROUNDS, 1)
+        return [self._with_times(row, samples) for row, _, samples in timed]
+
     def _timed(self, row: Row, mode: str, run: Callable[[], Any]) -> Row:
-        samples = sample_seconds(run, self.device)
+        on_cpu = self.device.type == "cpu"  # where `in_turns` takes most of the samples
+        samples = _samples(run, self.device, 0, 3) if on_cpu else sample_seconds(run, self.device)
+        row = replace(row, mode=mode, peak_mib=peak_bytes(run, self.device) / 2**20)
+        self.timed.append((row := self._with_times(row, samples), run))
+        return row
+
+    def _with_times(self, row: Row, samples: list[float]) -> Row:
         deciles = statistics.quantiles(samples, n=10, method="inclusive")
         arithmetic, traffic = self.least_seconds
-        # Backward has two products for each forward one, and moves every tensor's gradient.
-        least = max(3 * arithmetic, 2 * traffic) if mode == TRAINING else max(arithmetic, traffic)
+        if row.mode == TRAINING:
+            # Backward has two products for each forward one, and moves every tensor's gradient.
+            arithmetic, traffic = 3 * arithmetic, 2 * traffic
         return replace(
             row,
-            mode=mode,
             median_ms=1e3 * deciles[4],
             p10_ms=1e3 * deciles[0],
             p90_ms=1e3 * deciles[8],
             samples=len(samples),
-            peak_mib=peak_bytes(run, self.device) / 2**20,
-            times_roofline=deciles[4] / least,
+            times_roofline=deciles[4] / max(arithmetic, traffic),
         )

@@ -15,7 +15,7 @@ from memarch.version import __version__
 
 PACKAGES = ("torch", "triton", "numba", "fla-core", "transformers")
 METHODS = {
-    "cpu": "CPU time on one thread, float32",
+    "cpu": "CPU time on one thread, contenders taking turns, float32",
     "cuda": "wall time of one synchronised call, launches included, bfloat16",
 }
 COLUMNS = {

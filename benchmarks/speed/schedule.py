@@ -15,6 +15,7 @@ from memarch.ops.parity import ParityError
 
 SHORTEST_TURN = 30
 """Seconds. One contender may take this or half of the time left, whichever is more."""
+EVERYONE = "all, in turns"
 
 
 def rows_or_reason(bench: Bench, contender: str) -> list[Row]:
@@ -36,7 +37,8 @@ def _serve(pipe: Connection, device_name: str, peaks: Peaks | None) -> None:
         if bench is None or bench.case is not cases[index]:
             bench = None  # frees the last case's inputs first
             bench = Bench(cases[index], device, peaks)
-        pipe.send((peaks, rows_or_reason(bench, contender)))
+        rows = bench.in_turns() if contender == EVERYONE else rows_or_reason(bench, contender)
+        pipe.send((peaks, rows))
 
 
 class Schedule:
@@ -51,12 +53,21 @@ class Schedule:
             for index, case in enumerate(self.cases):
                 if case.core.name in cores:
                     print(case.name, file=sys.stderr, flush=True)
-                    for contender in case.contenders():
-                        refused = refusal(case, contender, self.device)
-                        rows += [refused] if refused else self._measure(index, contender)
+                    rows += self._case(index)
         finally:
             self._stop()
         return rows
+
+    def _case(self, index: int) -> list[Row]:
+        case, rows = self.cases[index], []
+        for contender in case.contenders():
+            refused = refusal(case, contender, self.device)
+            rows += [refused] if refused else self._measure(index, contender)
+        if self.device != "cpu" or self._worker is None:
+            return rows
+        again = {(row.contender, row.mode): row for row in self._measure(index, EVERYONE)}
+        rows = [again.pop((row.contender, row.mode), row) for row in rows]
+        return [*rows, *again.values()]  # what is left says why there were no turns
 
     def _measure(self, index: int, contender: str) -> list[Row]:
         case, left = self.cases[index], self.deadline - time.monotonic()
@@ -74,7 +85,7 @@ class Schedule:
         except (EOFError, ConnectionError):
             self._stop()
             return [untimed(case, contender, "missing", "its process died; see the error output")]
-        if "CUDA" in rows[0].reason or "HIP" in rows[0].reason:
+        if any("CUDA" in row.reason or "HIP" in row.reason for row in rows):
             self._stop()  # a device error breaks every later call of its process
         return rows
 

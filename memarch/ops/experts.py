@@ -85,13 +85,29 @@ def grouped_experts(
         active = (F.silu(gate) * up).view(-1, experts, hidden) * shares[..., None]
         return (active.flatten(1) @ out_of.flatten(0, 1)).to(x.dtype)
     order = route.flatten().argsort(stable=True)
-    owners = order // route.shape[1]
-    groups = tokens.index_select(0, owners).split(
-        route.flatten().bincount(minlength=experts).tolist()
-    )
-    outputs = torch.cat([_swiglu(g @ a) @ b for g, a, b in zip(groups, into, out_of, strict=True)])
+    owners, counts = order // route.shape[1], route.flatten().bincount(minlength=experts)
+    rows = tokens.index_select(0, owners)
+    if _suits_grouped_mm(into) and _suits_grouped_mm(out_of):
+        ends = counts.cumsum(0, dtype=torch.int32)
+        outputs = F.grouped_mm(_swiglu(F.grouped_mm(rows, into, offs=ends)), out_of, offs=ends)
+    else:
+        groups = zip(rows.split(counts.tolist()), into, out_of, strict=True)
+        outputs = torch.cat([_swiglu(g @ a) @ b for g, a, b in groups])
+    shares = mix.flatten().index_select(0, order)[:, None]
     y = outputs.new_zeros(len(x), outputs.shape[1])
-    return y.index_add(0, owners, outputs * mix.flatten()[order, None]).to(x.dtype)
+    return y.index_add_(0, owners, outputs * shares).to(x.dtype)
+
+
+def _suits_grouped_mm(weights: Tensor) -> bool:
+    """It takes float32 rows that start at multiples of 16 bytes, and is traced only in bfloat16."""
+    return (
+        type(weights) in (Tensor, torch.nn.Parameter)
+        and not torch.compiler.is_compiling()
+        and weights.is_cpu
+        and weights.dtype == torch.float32
+        and weights.is_contiguous()
+        and not any(count % 4 for count in (*weights.shape[1:], weights.storage_offset()))
+    )
 
 
 def _probe_widths(call: Arguments) -> tuple[int, ...]:

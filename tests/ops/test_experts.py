@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -34,6 +36,25 @@ def test_matches_mixtral(backend, hidden, tokens):
         )
 
     assert_matches_reference(ours, theirs, {"x": torch.randn(tokens, 16), "weights": weights})
+
+
+@pytest.mark.parametrize(("tokens", "chosen"), [(1, 1), (3, 2), (41, 3)])
+@pytest.mark.parametrize("d_out", [8, 7], ids=["grouped_mm", "loop"])
+def test_groups_of_any_size_and_their_second_derivatives(tokens, chosen, d_out):
+    torch.manual_seed(0)
+    call = {
+        "x": torch.randn(tokens, 4),
+        "route": torch.randint(1, 5, (tokens, chosen)),
+        "mix": torch.rand(tokens, chosen),
+        "w_in": torch.randn(6, 4, 2 * DENSE_UP_TO),
+        "w_out": torch.randn(6, DENSE_UP_TO, d_out) / 16,
+    }
+
+    def with_gradient(backend, **call):
+        y = ops.swiglu_experts(**call, backend=backend)
+        return y, *torch.autograd.grad(y.sum(), call["x"], create_graph=True)
+
+    assert_matches_reference(*(partial(with_gradient, b) for b in ("torch", "reference")), call)
 
 
 def arguments(hidden=4):
