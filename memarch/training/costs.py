@@ -140,6 +140,8 @@ def skipped_numbers(works: Sequence[Work]) -> dict[int, int]:
     """For each storage, how many of its numbers were passed to a core but read by none."""
     offered: dict[int, Tensor] = {}
     reads = [(t, mask, t.untyped_storage()) for work in works for t, mask in work.reads]
+    if all(mask.all() for _, mask, _ in reads):  # or a long cache would be indexed for nothing
+        return {}
     for needed in (False, True):
         for tensor, mask, storage in reads:
             places = torch.arange(storage.nbytes() // tensor.itemsize, device=tensor.device)
