@@ -1,6 +1,7 @@
 """A GELU MLP with weights of its own for each sequence, and its gradient for each token.
 
-Activations are `[batch, heads, time, width]` and weights `[batch, heads, inputs, outputs]`.
+Activations are `[batch, heads, time, width]` and weights `[batch, heads, inputs, outputs]`. The
+first two axes may be merged.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,6 +37,11 @@ class Pass(NamedTuple):
     """Each layer's output before its GELU. The last is the MLP's output."""
 
 
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`@` records four reshapes beside each product, which at these sizes cost more than it."""
+    return a.bmm(b) if a.ndim == b.ndim == 3 else a @ b
+
+
 def run(x: Tensor, layer: Callable[[int, Tensor], Tensor], depth: int, bias: bool = False) -> Pass:
     """`layer(index, inputs)` applies a layer's weights."""
     inputs, sums = list[Tensor](), list[Tensor]()
@@ -47,14 +53,15 @@ def run(x: Tensor, layer: Callable[[int, Tensor], Tensor], depth: int, bias: boo
 
 
 def through(x: Tensor, weights: Weights, bias: bool = False) -> Pass:
-    return run(x, lambda index, inputs: inputs @ weights[index], len(weights), bias)
+    return run(x, lambda index, inputs: product(inputs, weights[index]), len(weights), bias)
 
 
 def backward(seen: Pass, weights: Weights, error: Tensor) -> list[Gradient]:
     """Each layer's gradient, given ∂ℓ/∂output. It is itself differentiable."""
     errors = [error]
     for matrix, z in zip(weights[:0:-1], seen.sums[-2::-1], strict=True):
-        above = errors[0] @ matrix[..., : z.shape[-1], :].mT
+        above = product(errors[0], matrix.mT)
+        above = above if above.shape == z.shape else above[..., :-1]  # the bias has no input
         errors.insert(0, torch.ops.aten.gelu_backward(above.to(z.dtype), z, approximate="tanh"))
     return [Gradient(*pair) for pair in zip(seen.inputs, errors, strict=True)]
 

@@ -25,6 +25,11 @@ class Level(NamedTuple):
         weights = tuple(w - p for w, p in zip(self.weights, self.pending, strict=True))
         return Level(weights, mlp.zeros_like(weights))
 
+    def stepped(self, gradients: Sequence[mlp.Gradient], rate: Tensor, due: bool) -> "Level":
+        sums = zip(self.pending, gradients, strict=True)
+        level = Level(self.weights, tuple(p.baddbmm(g.inputs.mT, g.errors * rate) for p, g in sums))
+        return level.updated() if due else level
+
 
 class Continuum(NamedTuple):
     levels: tuple[Level, ...]
@@ -114,21 +119,31 @@ class ContinuumMemory(Memory):
         self, q: Tensor | None, lessons: Sequence[Tensor], held: Continuum
     ) -> tuple[list[Tensor], Continuum, Continuum | None]:
         """Also the levels as the last shortest period began, unless that was before `held`."""
-        (levels, phase), (k, v, rates), outputs = held, lessons, []
-        settled = None if phase % self.periods[0] else held
-        for span in chunks(phase, k.shape[2], self.periods[0]):
-            if q is not None:
-                outputs.append(_chain(q[:, :, span], levels)[0])
-            phase = (phase + span.stop - span.start) % self.periods[-1]
-            gradients, stepped = _gradients(k[:, :, span], v[:, :, span], levels), []
-            for index, (level, period) in enumerate(zip(levels, self.periods, strict=True)):
-                rate = rates[:, :, span, index, None]
-                sums = zip(level.pending, gradients[index], strict=True)
-                level = Level(level.weights, tuple(p + g.summed(rate) for p, g in sums))
-                stepped.append(level if phase % period else level.updated())
-            levels = tuple(stepped)
-            settled = settled if phase % self.periods[0] else Continuum(levels, phase)
-        return outputs, Continuum(levels, phase), settled
+        phase, spans = held.phase, chunks(held.phase, lessons[0].shape[2], self.periods[0])
+
+        def pieces(x: Tensor) -> tuple[Tensor, ...]:
+            return x.squeeze(1).split([span.stop - span.start for span in spans], 1)
+
+        def with_head(levels: Sequence[Level], phase: int) -> Continuum:
+            return Continuum(map_tensors(lambda w: w[:, None], tuple(levels)), phase)
+
+        # The loop is bound by the number of ops, and a product takes fewer without a head axis.
+        levels = list(map_tensors(lambda w: w.squeeze(1), held.levels))
+        settled = None if phase % self.periods[0] else (levels, phase)
+        k, v, rates = lessons
+        queries, outputs = q is not None and pieces(q), []
+        for index, (keys, values, *shares) in enumerate(
+            zip(*map(pieces, (k, v, *rates.split(1, -1))), strict=True)
+        ):
+            if queries:
+                outputs.append(_chain(queries[index], levels)[0][:, None])
+            phase = (phase + keys.shape[1]) % self.periods[-1]
+            steps = zip(levels, _gradients(keys, values, levels), shares, self.periods, strict=True)
+            levels = [
+                level.stepped(g, rate, phase % period == 0) for level, g, rate, period in steps
+            ]
+            settled = settled if phase % self.periods[0] else (levels, phase)
+        return outputs, with_head(levels, phase), settled and with_head(*settled)
 
     def _opened(self, x: Tensor, state: State) -> Continuum:
         if state is not None:
@@ -156,8 +171,9 @@ class ContinuumMemory(Memory):
 
 def _chain(x: Tensor, levels: Sequence[Level]) -> tuple[Tensor, list[mlp.Pass]]:
     """f(x) − x, and each level's activations."""
-    added, passes = torch.zeros_like(x), []
-    for level in levels:
+    passes = [mlp.through(x, levels[0].weights)]
+    added = passes[0].sums[-1]
+    for level in levels[1:]:
         passes.append(mlp.through(x + added, level.weights))
         added = added + passes[-1].sums[-1]
     return added, passes
@@ -169,5 +185,5 @@ def _gradients(k: Tensor, v: Tensor, levels: Sequence[Level]) -> list[list[mlp.G
     for level, seen in zip(levels[::-1], passes[::-1], strict=True):
         found.insert(0, mlp.backward(seen, level.weights, error))
         if len(found) < len(levels):
-            error = error + found[0][0].errors @ level.weights[0].mT
+            error = error.baddbmm(found[0][0].errors, level.weights[0].mT)
     return found

@@ -89,7 +89,7 @@ class TTTMLP(Memory):
 
     def read(self, x: Tensor, state: State) -> Tensor:
         held, q = self._opened(x, state), self.query(x).transpose(1, 2)
-        gradients = self._gradients(held.weights, *self._lessons(x))
+        gradients = _gradients(held.weights, *self._lessons(x), self.gain, self.shift)
         alone = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
         return self._output(q, self._stepped(q, held, gradients, self._tau()[held.phase], alone))
 
@@ -109,36 +109,36 @@ class TTTMLP(Memory):
     def _learn(
         self, q: Tensor | None, lessons: Sequence[Tensor], held: Learner
     ) -> tuple[list[Tensor], Learner]:
-        tau, outputs = self._tau(), []
+        batch, heads, time, _ = lessons[0].shape
+        lengths = [span.stop - span.start for span in chunks(held.phase, time, self.mini_batch)]
+
+        def pieces(x: Tensor) -> tuple[Tensor, ...]:
+            return x.flatten(0, 1).split(lengths, 1)
+
+        # The loop is bound by the number of ops, and a product takes fewer without a head axis.
+        held = map_tensors(lambda w: w.flatten(0, 1), held)
+        norm = [p.repeat(batch, 1, 1) for p in (self.gain, self.shift)]
+        tau, queries, outputs = self._tau(), q is not None and pieces(q), []
         last, nothing = -tau[-1], mlp.zeros_like(held.weights)
-        for span in chunks(held.phase, lessons[0].shape[2], self.mini_batch):
+        for index, lesson in enumerate(zip(*map(pieces, lessons), strict=True)):
             weights, pending, start = held
-            stop = start + span.stop - span.start
-            gradients = self._gradients(weights, *(part[:, :, span] for part in lessons))
-            if q is not None:
-                causal = q.new_ones(stop - start, stop - start).tril()
-                outputs.append(
-                    self._stepped(q[:, :, span], held, gradients, tau[start:stop], causal)
-                )
-            sums = tuple(g.inputs.mT @ g.errors for g in gradients)
+            stop, gradients = start + lengths[index], _gradients(weights, *lesson, *norm)
+            if queries:
+                causal = queries[index].new_ones(stop - start, stop - start).tril()
+                z = self._stepped(queries[index], held, gradients, tau[start:stop], causal)
+                outputs.append(z.unflatten(0, (batch, heads)))
+            sums = tuple(g.inputs.mT.bmm(g.errors) for g in gradients)
             pending = tuple(map(torch.add, pending, sums)) if start else sums
             if stop == self.mini_batch:
                 steps = zip(weights, pending, strict=True)
                 weights, pending = tuple(w.addcmul(p, last) for w, p in steps), nothing
             held = Learner(weights, pending, stop % self.mini_batch)
-        return outputs, held
+        return outputs, map_tensors(lambda w: w.unflatten(0, (batch, heads)), held)
 
     def _lessons(self, x: Tensor) -> list[Tensor]:
         """Each token's key, target and rate η."""
         k, eta = self.key(x), self.base_rate * self.rate(x).sigmoid()[..., None] / self.size
         return [part.transpose(1, 2) for part in (k, self.value(x) - k, eta)]
-
-    def _gradients(
-        self, weights: mlp.Weights, k: Tensor, target: Tensor, eta: Tensor
-    ) -> list[mlp.Gradient]:
-        seen = mlp.through(k, weights, bias=True)
-        error = eta * loss_gradient(seen.sums[-1], target, self.gain, self.shift)
-        return mlp.backward(seen, weights, error)
 
     def _stepped(
         self, q: Tensor, held: Learner, gradients: list[mlp.Gradient], tau: Tensor, sees: Tensor
@@ -163,3 +163,10 @@ class TTTMLP(Memory):
     def _output(self, q: Tensor, g: Tensor) -> Tensor:
         z = (q + normalise(g, self.gain, self.shift)).transpose(1, 2)
         return self.out(self.norm(z.flatten(-2)).view_as(z))
+
+
+def _gradients(
+    weights: mlp.Weights, k: Tensor, target: Tensor, eta: Tensor, gain: Tensor, shift: Tensor
+) -> list[mlp.Gradient]:
+    seen = mlp.through(k, weights, bias=True)
+    return mlp.backward(seen, weights, eta * loss_gradient(seen.sums[-1], target, gain, shift))

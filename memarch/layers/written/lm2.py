@@ -112,10 +112,16 @@ class LM2(SoftmaxHeads):
         y = torch.cat(local, 1) + self._gated(torch.cat(recalled, 1))
         return y, map_tensors(self.as_state, banks[-1])
 
+    def write(self, x: Tensor, state: Bank | None) -> Bank:
+        *_, last = self._pieces(x, state)
+        return map_tensors(self.as_state, last.bank)
+
     def read(self, x: Tensor, state: Bank | None) -> Tensor:
         slots, text, _ = state or self._empty(x)
         local = self.read_cache(x, text)
-        return local + self._gated(self._from_slots(self._fed(x, local), slots.to(x.dtype)))
+        return local + self._gated(
+            self._from_slots(*self._probes(self._fed(x, local)), slots.to(x.dtype))
+        )
 
     def diagnostics(self, x: Tensor, state: Bank | None) -> dict[str, Tensor]:
         changes = [piece.new - piece.old for piece in self._pieces(x, state)]
@@ -128,14 +134,15 @@ class LM2(SoftmaxHeads):
         text = self.entries(x).after(text)
         attended = self._within_segments(self.query(x), text)
         text = text.span(text.length // self.segment * self.segment)
-        parts = (part.split(lengths, 1) for part in (attended, self._fed(x, attended)))
-        for local, e in zip(*parts, strict=True):
+        q, rate = self._probes(fed := self._fed(x, attended))
+        parts = (part.split(lengths, 1) for part in (attended, fed, q))
+        for local, e, q in zip(*parts, strict=True):
             old = slots.narrow(1, waiting.shape[1], e.shape[1])
-            recalled = self._from_slots(e, slots)
+            recalled = self._from_slots(q, rate, slots)
             mixed = self.inner_norm(old + recalled + e)
             admit, keep = self.gates(torch.cat([e, old.tanh()], -1)).sigmoid().chunk(2, -1)
             new = admit * self.outer_norm(mixed + self.mlp(mixed)).tanh() + keep * old
-            waiting = joined(waiting, new)
+            waiting = joined(waiting if waiting.shape[1] else None, new)
             if waiting.shape[1] == self.segment:
                 slots, waiting = joined(slots[:, self.segment :], waiting), waiting[:, :0]
             yield Piece(local, recalled, old, new, Bank(slots, text, waiting))
@@ -155,10 +162,13 @@ class LM2(SoftmaxHeads):
     def _fed(self, x: Tensor, local: Tensor) -> Tensor:
         return self.down(local if self.feed == "attention" else x)
 
-    def _from_slots(self, e: Tensor, slots: Tensor) -> Tensor:
+    def _probes(self, e: Tensor) -> tuple[Tensor, Tensor | None]:
+        q = self.slot_query(e)
+        return q, rate_of(self.recency, q)
+
+    def _from_slots(self, q: Tensor, rate: Tensor | None, slots: Tensor) -> Tensor:
         slots = F.layer_norm(slots, slots.shape[-1:])
-        q, k, v = self.slot_query(e), self.slot_key(slots), self.slot_value(slots)
-        rate = rate_of(self.recency, q)
+        k, v = self.slot_key(slots), self.slot_value(slots)
         o, _ = ops.softmax_attention(q, k, v, causal=False, recency=rate, backend=self.backend)
         return self.slot_out(o)
 

@@ -1,14 +1,17 @@
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from memarch import ops
 from memarch.errors import UsageError
 from memarch.layers.attention.cache import PROTOCOL_POSITIONS, Cache, SoftmaxHeads
 from memarch.layers.base import require_count
 from memarch.layers.card import Card
+from memarch.layers.recency import rate_of
 from memarch.layers.state import map_tensors
 from memarch.layers.tensors import chunks
 
@@ -85,30 +88,42 @@ class MemoryLLM(SoftmaxHeads):
     def read(self, x: Tensor, state: Pool | None) -> Tensor:
         return self.read_cache(x, None if state is None else state.text.after(state.latents))
 
-    def survivors(self, places: list[int], write: int) -> list[int]:
+    def survivors(self, places: Sequence[int], write: int) -> list[int]:
         """The places that this write leaves in the pool."""
-        dropped = set(random.Random(write).sample(range(self.size), self.written))
-        return [place for index, place in enumerate(places) if index not in dropped]
+        left = list(places)
+        for index in sorted(random.Random(write).sample(range(self.size), self.written))[::-1]:
+            del left[index]
+        return left
 
     def _advanced(self, x: Tensor, state: Pool) -> Pool:
         """Latents are only listed as they come and go, and gathered once at the end."""
         pool, text, waiting, writes = state
-        made, places, count = [pool], list(range(pool.length)), pool.length
+        made, count = [pool], pool.length
+        places: Sequence[int] = range(count)
         lengths = [span.stop - span.start for span in chunks(text.length, x.shape[1], self.chunk)]
-        pieces = (part.split(lengths, 1) for part in (x, self.query(x), *self.entries(x)))
+        queries, nothing = self.query(x), text.span(0, 0)
+        rate = rate_of(self.recency, queries)
+        pieces = (part.split(lengths, 1) for part in (x, queries, *self.entries(x)))
         for now, q, keys, values in zip(*pieces, strict=True):
             first = max(0, self.chunk - self.written - text.length)
-            text = Cache(keys, values).after(text)
+            text = Cache(keys, values).after(text if text.length else None)
             if first < now.shape[1]:
-                o = self.attend(q[:, first:], text.after(made[-1].span(-self.written)))
-                latents = F.layer_norm(now[:, first:] + self.out(o), (self.d_model,))
-                waiting = self.entries(latents.to(x.dtype)).after(waiting)
+                now, q = (now[:, first:], q[:, first:]) if first else (now, q)
+                newest = made[-1] if len(made) > 1 else pool.span(-self.written)
+                seen = text.after(newest)
+                o, _ = ops.softmax_attention(q, *seen, recency=rate, backend=self.backend)
+                latents = F.layer_norm(now + self.out(o), (self.d_model,))
+                waiting = self.entries(latents.to(x.dtype)).after(
+                    waiting if waiting.length else None
+                )
             if text.length == self.chunk:
                 made.append(waiting)
                 new = list(range(count, count := count + self.written))
                 places = self.survivors(places, writes) + new if writes else (new * self.size)
                 places, writes = places[-self.size :], writes + 1
-                text = waiting = state.text.span(0, 0)
+                text = waiting = nothing
+        if len(made) == 1:
+            return Pool(pool, text, waiting, writes)
         kept = torch.tensor(places, dtype=torch.long, device=x.device)
         pool = Cache(*(torch.cat(parts, 1) for parts in zip(*made, strict=True)))
         return Pool(pool.map(lambda part: part.index_select(1, kept)), text, waiting, writes)
