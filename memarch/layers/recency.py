@@ -45,7 +45,6 @@ def shares(logits: Tensor, recency: Recency | None, places: Tensor | None = None
     if places is None:
         newer = 1 - widened(plain).cumsum(-1)
     else:
-        newer = torch.where(places[..., None] < places[..., None, :], plain[..., None, :], 0).sum(
-            -1
-        )
+        follows = (places[..., None] < places[..., None, :]).to(plain.dtype)  # `where` is slower
+        newer = (follows * plain[..., None, :]).sum(-1)
     return (logits - recency.rate[:, None] * newer).softmax(-1).to(plain.dtype)
