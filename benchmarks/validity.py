@@ -153,7 +153,7 @@ def forgetting(rows: pd.DataFrame) -> pd.DataFrame:
 def draw_capacity(recall: pd.DataFrame, path: Path) -> None:
     own = recall.query("task == 'recall' and layer == 'gated_deltanet' and variant == 'default'")
     with figure.house_style():
-        drawn = figure.NotebookFigure(figsize=(7, 2.7), layout="constrained")
+        drawn = figure.StyledFigure(figsize=(7, 2.7), layout="constrained")
         curves, growth = drawn.subplots(1, 2)
         for colour, (budget, rows) in zip(
             figure.COLOURS, own.groupby("budget_bytes"), strict=False

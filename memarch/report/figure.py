@@ -1,65 +1,71 @@
-"""recall.png and recall.pdf: a band of charts for each panel, with its legend at the right."""
+"""Charts laid out as a figure of an exact width: recall.png, and figures for a paper."""
 
 import io
 import math
-import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.transforms import Affine2D, ScaledTranslation
 
-from memarch.errors import UsageError
-from memarch.report.charts import (
-    BYTES,
-    STAND_IN,
-    Chart,
-    Line,
-    charts,
-    charts_along,
-    held_budget,
-    is_continuous,
-    series_name,
-)
+from memarch.report.captions import caption
+from memarch.report.charts import Chart, charts, legend
 from memarch.report.plot import (
-    CONTROL_STYLES,
-    OTHERS,
-    Styles,
+    SMALL_TYPE,
+    SYMBOLS,
+    TYPE,
     draw_chart,
-    horizontal_axis,
-    line_style,
+    draw_ticks,
+    line_properties,
     shortened,
+    width_of,
+    wrapped,
 )
-from memarch.report.terminal import printable
-from memarch.results.leaderboard import Boards, Standing, leaderboard, over_problems_text
-from memarch.results.panels import CONTROLS, Panel, build_panels, holds_bytes, score_title
-from memarch.results.table import Results, records_of
+from memarch.report.styles import PALE, PALETTE, usual_styles
+from memarch.results.leaderboard import Boards
 
-COLOURS = [
-    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),
-    *("#56b4e9", "#6a3d9a", "#8c510a", "#b2182b", "#7f9a12"),
-]
-MARKERS = "osD^vP<X>h"
+COLOURS = [style.colour for style in PALETTE]
+MARKERS = [SYMBOLS[style.marker] for style in PALETTE]
 STYLE: dict[Any, Any] = {
-    "font.size": 8,
-    "axes.titlesize": 8.5,
+    "font.size": TYPE,
+    "axes.titlesize": TYPE,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.linewidth": 0.6,
+    "axes.labelpad": 3,
+    **{f"{axis}tick.labelsize": SMALL_TYPE for axis in "xy"},
+    **{f"{axis}tick.major.{key}": 2.5 for axis in "xy" for key in ("size", "pad")},
+    **{f"{axis}tick.{kind}.width": 0.6 for axis in "xy" for kind in ("major", "minor")},
+    "xtick.minor.size": 1.5,
     "legend.frameon": False,
-    "legend.fontsize": 7.5,
-    "pdf.fonttype": 42,
+    "legend.fontsize": SMALL_TYPE,
+    "pdf.fonttype": 42,  # TrueType: many publishers refuse the default, Type 3
+    "ps.fonttype": 42,
+    "svg.hashsalt": "memarch",
     "text.parse_math": False,  # a $ in a layer's name is a dollar sign
 }
-MOST_PANELS, MOST_NOTES, COLUMNS = 8, 4, 3
-DPI = 170
+UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+MOST_PANELS, MOST_COLUMNS = 8, 3
+DPI = 200
 # In inches. A fixed layout draws in half the time of a solved one.
-PLOT_WIDTH, PLOT_HEIGHT, LEFT, GAP, LEGEND = 2.55, 2.1, 0.6, 0.4, 2.3
-HEADING, ABOVE, BELOW, TEXT_LINE = 0.3, 0.3, 0.5, 0.145
-TITLE_LINE, MOST_TITLE_LINES = 0.18, 3
+EDGE, LEFT, RIGHT, GAP, SPACE = 0.03, 0.42, 0.14, 0.2, 0.06
+NARROWEST_PLOT, TALLEST_PLOT, REPORT_COLUMN = 1.6, 2.0, 2.7
+HANDLE, HANDLE_GAP, COLUMN_GAP = 3.2, 0.5, 1.2
+"""A legend's lengths, in multiples of its type size."""
+
+
+class Band(NamedTuple):
+    """One panel's part of a figure."""
+
+    heading: str
+    charts: Sequence[Chart]
+    caption: Sequence[str] = ()
 
 
 @contextmanager
@@ -71,210 +77,155 @@ def house_style() -> Iterator[None]:
         yield
 
 
-class NotebookFigure(Figure):
-    """Jupyter shows a plain Figure as a picture only once pyplot has set up its backend."""
+class StyledFigure(Figure):
+    """It keeps its size and its kind of font wherever it is saved, and shows in a notebook."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with house_style():
+            super().savefig(*arguments, **options)
 
     def _repr_png_(self) -> bytes:
-        with house_style():
-            return encoded(self)
+        return encoded(self)
 
 
-def plot_table(results: Results, x: str | None = None) -> Figure:
-    """Recall against `x`: an axis such as "delay", or "budget". Without `x`, all of recall.png.
-
-    `results` is a directory or a table of results.
-    """
-    panels = build_panels(records_of(results))
-    if x is not None:
-        offered = {p: [*p.axes, *["budget", BYTES] * holds_bytes(p)] for p in panels}
-        if not (panels := [panel for panel in panels if x in offered[panel]]):
-            choices = dict.fromkeys(name for names in offered.values() for name in names)
-            listed = ", ".join(choices) or "nothing: leave x out"
-            raise UsageError(f"cannot plot against {x!r}; these results have {listed}")
-        panels = [panel for panel in panels if x in panel.varied_axes] or panels
-    with house_style():
-        boards = {panel: leaderboard(panel) for panel in panels}
-        figure = draw(boards, axis=BYTES if x == "budget" else x)
-        figure.draw_without_rendering()  # ticks take their style when they are first drawn
-    return figure
-
-
-def render(boards: Boards, picked: Sequence[str] = ()) -> dict[str, bytes]:
-    """The contents of the figure's files, by suffix. The `picked` layers always get a colour."""
-    with house_style():
-        figure = draw(boards, picked)
-        return {suffix: encoded(figure, suffix) for suffix in ("png", "pdf")}
-
-
-def encoded(figure: Figure, suffix: str = "png") -> bytes:
-    buffer, undated = io.BytesIO(), {"CreationDate": None} if suffix == "pdf" else None
-    figure.savefig(buffer, format=suffix, dpi=DPI, metadata=undated)
+def encoded(figure: Figure, suffix: str = "png", dpi: int = DPI) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=suffix, dpi=dpi, metadata=UNDATED.get(suffix))
     return buffer.getvalue()
 
 
-def draw(boards: Boards, picked: Sequence[str] = (), axis: str | None = None) -> Figure:
-    panels = [panel for panel in boards if not panel.other_grid]
-    coloured = {panel: _coloured(panel, boards[panel], picked) for panel in panels[:MOST_PANELS]}
-    # A layer keeps its colour from panel to panel, as long as there are enough colours.
-    everyone = sorted({label for labels in coloured.values() for label in labels})
-    bands = [
-        _Band(
-            panel,
-            boards[panel],
-            charts_along(panel, axis) if axis else charts(panel),
-            _styles(own, everyone if len(everyone) <= len(COLOURS) else own),
-        )
-        for panel, own in coloured.items()
-    ]
-    if len(panels) > MOST_PANELS:
-        bands[-1].notes.append(f"{len(panels) - MOST_PANELS} more panels are in report.html.")
-    width = max(band.width for band in bands)
-    height = sum(band.height(width) for band in bands)
-    figure = NotebookFigure(figsize=(width, height), dpi=DPI)
-    top = height
-    for band in bands:
-        band.draw(figure, top)
-        top -= band.height(width)
-    return figure
+def render(boards: Boards, picked: Sequence[str] = ()) -> dict[str, bytes]:
+    """recall.png and recall.pdf, by suffix. The `picked` layers always get a colour."""
+    figure = draw(boards, picked)
+    return {suffix: encoded(figure, suffix) for suffix in ("png", "pdf")}
 
 
-class _Band:
-    def __init__(
-        self, panel: Panel, standings: list[Standing], drawn: list[Chart], styles: Styles
-    ) -> None:
-        self.panel, self.charts, self.styles = panel, drawn, styles
-        self.notes = _notes(panel, standings, self.charts)
-        self.legend = self._legend()
-        self.rows = math.ceil(len(self.charts) / COLUMNS)
-        self.columns = math.ceil(len(self.charts) / self.rows) if self.rows else 2
-        self.legend_left = LEFT + self.columns * (PLOT_WIDTH + GAP) - GAP + 0.1
-        self.width = self.legend_left + LEGEND
-        legend_lines = sum(label.count("\n") + 1 for _, label in self.legend)
-        plots = self.rows * (ABOVE + PLOT_HEIGHT + BELOW)
-        self.body = max(plots, ABOVE + 1.1 * TEXT_LINE * legend_lines) if plots else TEXT_LINE
+def draw(boards: Boards, picked: Sequence[str] = ()) -> Figure:
+    panels, styles = [p for p in boards if not p.other_grid], usual_styles(boards, picked)
+    bands = []
+    for panel in panels[:MOST_PANELS]:
+        drawn = charts(panel, styles[panel])
+        notes = caption(panel, boards[panel], drawn)
+        if panel is panels[:MOST_PANELS][-1] and panel is not panels[-1]:
+            notes.append(f"{len(panels) - MOST_PANELS} more panels are in report.html.")
+        bands.append(Band(panel.title, drawn, notes))
+    return lay_out(bands)
 
-    def title(self, width: float) -> list[str]:
-        wrap = int((width - 0.3) * 11)
-        return textwrap.wrap(shortened(self.panel.title, MOST_TITLE_LINES * wrap), wrap)
 
-    def caption(self, width: float) -> list[str]:
-        wrap = int((width - 0.3) * 18)
-        return [part for note in self.notes for part in textwrap.wrap(printable(note), wrap)]
+def lay_out(bands: Sequence[Band], width: float | None = None, font: str | None = None) -> Figure:
+    """The height follows from the content. With no `width`, so does that."""
+    most = min(max(len(band.charts) for band in bands), MOST_COLUMNS)
+    with house_style():
+        if font:
+            mpl.rcParams["font.family"] = [font, "DejaVu Sans"]
+        sheet = _Sheet(width or LEFT + REPORT_COLUMN * max(most, 2), margin=EDGE if width else 0.12)
+        for number, band in enumerate(bands):
+            sheet.top += 3 * SPACE * (number > 0)
+            sheet.write(shortened(band.heading, 300), TYPE + 1, weight="bold")
+            sheet.add_charts(band.charts)
+            sheet.add_legend(band.charts)
+            for number, paragraph in enumerate(band.caption):
+                text = shortened(paragraph, 240) if number else paragraph
+                sheet.write(text, SMALL_TYPE, colour="#444444")
+        return sheet.finished()
 
-    def height(self, width: float) -> float:
-        heading = HEADING + TITLE_LINE * (len(self.title(width)) - 1)
-        return heading + self.body + TEXT_LINE * (len(self.caption(width)) + 1)
 
-    def draw(self, figure: Figure, top: float) -> None:
-        width, height = figure.get_size_inches()
-        for line in self.title(width):
-            figure.text(0.15 / width, (top - 0.25) / height, line, weight="bold", size=9.5)
-            top -= TITLE_LINE
-        top -= HEADING - TITLE_LINE
-        for number, chart in enumerate(self.charts):
-            row, column = divmod(number, self.columns)
-            left = LEFT + column * (PLOT_WIDTH + GAP)
-            bottom = top - (row + 1) * (ABOVE + PLOT_HEIGHT + BELOW) + BELOW
-            box = (left / width, bottom / height, PLOT_WIDTH / width, PLOT_HEIGHT / height)
-            axes = figure.add_axes(box)
-            place = horizontal_axis(axes, self.panel, chart.axis, self.charts)
-            draw_chart(axes, chart, place, is_continuous(self.panel, chart.axis), self.styles)
-            axes.set_ylabel("" if column else score_title(self.panel))
-        if self.legend:
-            corner = (self.legend_left / width, (top - ABOVE + 0.1) / height)
-            # Labels are set afterwards, since a legend drops any that starts with an underscore.
-            handles, blanks = [handle for handle, _ in self.legend], [" "] * len(self.legend)
-            legend = figure.legend(
-                handles,
-                blanks,
-                loc="upper left",
-                bbox_to_anchor=corner,
-                labelspacing=0.4,
-                handlelength=2.8,
+class _Sheet:
+    """Filled from the top down, so that nothing covers anything else."""
+
+    def __init__(self, width: float, margin: float) -> None:
+        self.figure = figure = StyledFigure(figsize=(width, 1), dpi=DPI)
+        self.width, self.margin, self.room, self.top = width, margin, width - 2 * margin, margin
+        corner = ScaledTranslation(0, 1, figure.transFigure)
+        self.from_top = Affine2D().scale(1, -1) + figure.dpi_scale_trans + corner
+        self.boxes: dict[Axes, tuple[float, float, float, float]] = {}
+
+    def write(self, text: str, size: float, weight: str = "normal", colour: str = "black") -> None:
+        if text:
+            lines = wrapped(text, self.room, size, weight)
+            look: dict[str, Any] = {"size": size, "weight": weight, "color": colour, "va": "top"}
+            written = self.figure.text(
+                self.margin, self.top, lines, transform=self.from_top, **look
             )
-            for text, (_, label) in zip(legend.get_texts(), self.legend, strict=True):
-                text.set_text(label)
-        for number, line in enumerate(self.caption(width)):
-            y = top - self.body - TEXT_LINE * (number + 0.6)
-            figure.text(0.15 / width, y / height, line, size=7, color="#444444")
+            self.top += written.get_window_extent().height / DPI + SPACE
 
-    def _legend(self) -> list[tuple[Line2D, str]]:
-        lines = {
-            (line.label, line.unbounded): line
-            for chart in self.charts
-            for line in chart.lines
-            if any(point.recall for _, point in line.points)
-        }
-        entries = [
-            (Line2D([], [], **line_style(line, self.styles)), _legend_label(line))
-            for label in self.styles
-            for unbounded in (False, True)
-            if (line := lines.get((label, unbounded)))
-        ]
-        if others := {label for label, _ in lines} - self.styles.keys():
-            style: dict[str, Any] = OTHERS
-            entries.append((Line2D([], [], **style), f"{len(others)} others (report.html)"))
-        return entries + [
-            (Line2D([], [], linewidth=0.9, **CONTROL_STYLES[name]), label)
-            for name, label in CONTROLS.items()
-            if any(name in chart.controls for chart in self.charts)
-        ]
+    def add_charts(self, drawn: Sequence[Chart]) -> None:
+        if not drawn:
+            return
+        room = self.room - LEFT - RIGHT + GAP
+        fit = min(max(int(room / (NARROWEST_PLOT + GAP)), 1), MOST_COLUMNS)
+        columns = math.ceil(len(drawn) / math.ceil(len(drawn) / fit))
+        for start in range(0, len(drawn), columns):
+            self._add_row(drawn[start : start + columns], room / columns - GAP)
 
+    def _add_row(self, row: Sequence[Chart], width: float) -> None:
+        def height_of(texts: list[str]) -> float:
+            return max(text.count("\n") + 1 if text else 0 for text in texts) * 1.25 * TYPE / 72
 
-def _coloured(panel: Panel, standings: list[Standing], picked: Sequence[str]) -> list[str]:
-    """Colours go to the ceiling and to the best layers at the held budget, in order of name."""
-    budget = held_budget(panel)
+        height = min(0.72 * width, TALLEST_PLOT)
+        titles = [wrapped(shortened(chart.title, 120), width, TYPE) for chart in row]
+        names = [wrapped(shortened(chart.x.title, 120), width, TYPE) for chart in row]
+        self.top += height_of(titles) + 0.04
+        ticks = []
+        for column, chart in enumerate(row):
+            axes, left = self.figure.add_axes((0, 0, 1, 1)), self.margin + LEFT
+            self.boxes[axes] = left + column * (width + GAP), self.top, width, height
+            draw_chart(axes, chart)
+            ticks.append(draw_ticks(axes, chart.x, width, GAP if column else LEFT))
+            axes.set_title(titles[column], y=1.0, pad=4)
+            axes.set_xlabel(names[column])
+            if column:
+                axes.tick_params(labelleft=False)
+            else:
+                axes.set_ylabel(_within(chart.y_title, height + 0.2))
+        self.top += height + 0.11 + max(ticks) + height_of(names) + SPACE
 
-    def merit(standing: Standing) -> tuple[bool, bool, float]:
-        series, recall = standing.series, standing.recall
-        elsewhere = series.budget not in (budget, None)
-        return series.label not in picked, elsewhere, -recall.mean if recall else 1
+    def add_legend(self, drawn: Sequence[Chart]) -> None:
+        lines = legend(drawn)
+        entries = [(shortened(n.layer, 80) + n.suffix, n.style) for n in lines if n.style != PALE]
+        if others := {line.layer for line in lines if line.style == PALE}:
+            entries.append((f"{len(others)} other{'s' * (len(others) > 1)}", PALE))
+        entries += dict.fromkeys((c.label, c.style) for chart in drawn for c in chart.controls)
+        if not entries:
+            return
+        em = SMALL_TYPE / 72
+        handle = (HANDLE + HANDLE_GAP) * em
+        labels = [wrapped(label, self.room - handle, SMALL_TYPE) for label, _ in entries]
+        widths = np.array([max(width_of(n, SMALL_TYPE) for n in t.split("\n")) for t in labels])
 
-    ranked = (s.series.label for s in sorted(standings, key=merit) if s.series.scored)
-    return sorted(list(dict.fromkeys(ranked))[: len(COLOURS)])
+        def fits(columns: int) -> bool:
+            text = sum(column.max() for column in np.array_split(widths, columns)) / 0.97
+            return bool(text + columns * handle + (columns - 1) * COLUMN_GAP * em <= self.room)
 
-
-def _styles(labels: list[str], order: list[str]) -> Styles:
-    return {
-        label: {"color": colour, "marker": marker, "linewidth": 1.4, "markersize": 3.8, "zorder": 3}
-        for label, colour, marker in zip(order, COLOURS, MARKERS, strict=False)
-        if label in labels
-    }
-
-
-def _legend_label(line: Line) -> str:
-    label = shortened(line.label, 80) + (" (no budget)" if line.unbounded else "")
-    label += STAND_IN * any("stand_in" in point.flags for _, point in line.points)
-    return textwrap.fill(label, 30, break_on_hyphens=False)
-
-
-def _notes(panel: Panel, standings: list[Standing], drawn: list[Chart]) -> list[str]:
-    points = [p for chart in drawn for line in chart.lines for _, p in line.points if p.recall]
-    counts = sorted({len(point.scored) for point in points})
-    said = []
-    if several := [count for count in counts if count > 1]:
-        seeds = " to ".join(map(str, sorted({several[0], several[-1]})))
-        said.append(f"Means of {seeds} seeds, with 95% Student-t intervals.")
-    if over := over_problems_text(points):
-        said.append(f"Bars from one seed are 95% intervals {over}.")
-    if any(len(point.scored) == 1 and not point.over_problems for point in points):
-        others = several or over
-        said.append(
-            "A point from one seed has no interval." if others else "One seed: no intervals."
+        fitting = filter(fits, range(1, len(labels) + 1))
+        made = self.figure.legend(
+            [Line2D([], [], **line_properties(style)) for _, style in entries],
+            [" "] * len(labels),  # set below, since a legend drops a label that starts with "_"
+            ncols=min(fitting, key=lambda columns: math.ceil(len(labels) / columns), default=1),
+            loc="upper center",
+            bbox_to_anchor=(self.width / 2, self.top),
+            bbox_transform=self.from_top,
+            borderpad=0,
+            borderaxespad=0,
+            labelspacing=0.3,
+            handlelength=HANDLE,
+            handletextpad=HANDLE_GAP,
+            columnspacing=COLUMN_GAP,
         )
-    if any("mostly_failed" in point.flags for point in points):
-        said.append("At some points most replies were malformed, cut off or filtered, and score 0.")
-    if any(line.unbounded and line.points for chart in drawn for line in chart.lines):
-        said.append("Stars have no budget and stand at their measured bytes.")
-    if any(point.extrapolated for point in points):
-        said.append("Hollow points lie outside the training range.")
-    if any("seeds_lost" in point.flags for point in points):
-        said.append("Ringed points lost seeds to failure or divergence.")
-    if points and panel.offline and "delay" in panel.axes:
-        said.append("Delay does not affect an offline memory.")
-    if any("still_improving" in point.flags for point in points):
-        said.append("Some layers were still improving when training stopped.")
-    problems = [f"{series_name(panel, s.series)}: {text}" for s in standings for text in s.problems]
-    if len(problems) > MOST_NOTES:
-        problems[MOST_NOTES - 1 :] = [f"{len(problems) - MOST_NOTES + 1} more are in report.html."]
-    return [" ".join(said), *(shortened(problem, 240) for problem in problems)]
+        for text, label in zip(made.get_texts(), labels, strict=True):
+            text.set_text(label)
+        self.top += made.get_window_extent().height / DPI + 1.5 * SPACE
+
+    def finished(self) -> Figure:
+        total = self.top - SPACE + self.margin
+        self.figure.set_size_inches(self.width, total)
+        for axes, (left, top, width, height) in self.boxes.items():
+            bottom = 1 - (top + height) / total
+            axes.set_position((left / self.width, bottom, width / self.width, height / total))
+        return self.figure
+
+
+def _within(text: str, room: float) -> str:
+    """Shortened to one line of this length."""
+    lengths = range(len(text), 1, -1)
+    return next((s for n in lengths if width_of(s := shortened(text, n), TYPE) <= room), text[:1])

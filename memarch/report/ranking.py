@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from memarch.report.charts import STAND_IN, held_budget
+from memarch.report.axes import held_budget
+from memarch.report.charts import STAND_IN
 from memarch.report.figure import COLOURS, MARKERS, encoded, house_style
 from memarch.report.plot import shortened
 from memarch.results.leaderboard import Boards, Standing

@@ -7,7 +7,6 @@ nothing is sent twice.
 import hashlib
 import json
 import logging
-import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -22,10 +21,12 @@ from filelock import FileLock
 
 from memarch.errors import first_line
 from memarch.files import write_atomically
-from memarch.report.charts import BYTES, LABELS, Chart, charts, is_continuous
+from memarch.report import wandb_charts
+from memarch.report.charts import charts
+from memarch.report.styles import usual_styles
 from memarch.report.wandb_workspace import build_workspace
 from memarch.results.leaderboard import Boards
-from memarch.results.panels import LOST, Panel
+from memarch.results.panels import LOST
 from memarch.results.records import Record
 from memarch.results.settings import flatten
 from memarch.results.table import results_table
@@ -215,40 +216,17 @@ def _send_summary(
             table[name] = table[name].map(str, na_action="ignore")
     plain = json.loads(table.to_json(orient="split", index=False))
     wandb.Table.MAX_ROWS = wandb.Table.MAX_ARTIFACT_ROWS = max(len(table), 200_000)
-    logged = {"results": wandb.Table(columns=plain["columns"], data=plain["data"])}
-    for number, panel in enumerate(boards, 1):
+    logged: dict[str, Any] = {"results": wandb.Table(columns=plain["columns"], data=plain["data"])}
+    for number, (panel, styles) in enumerate(usual_styles(boards).items(), 1):
         section = "recall" if number == 1 else f"recall_{number}"
-        for chart in charts(panel):
-            key = f"{section}/{chart.axis}"
-            logged[key if key not in logged else f"{key}_{len(logged)}"] = _plot(panel, chart)
+        for chart in charts(panel, styles):
+            key = f"{section}/{chart.x.name}"
+            key = key if key not in logged else f"{key}_{len(logged)}"
+            logged[key] = wandb.Plotly(wandb_charts.plotly_figure(chart, panel.title))
+            logged[f"{key}_table"] = wandb.Table(*wandb_charts.table(chart))
     name = f"summary of {len(records)} jobs"
     with _run(destination, id=identity, name=name, job_type="summary") as run:
         run.log(logged)
-
-
-def _plot(panel: Panel, chart: Chart) -> Any:
-    import wandb
-
-    rows: list[list[Any]] = [
-        [x, line.label + " (no budget)" * line.unbounded, *point.recall]
-        for line in chart.lines
-        for x, point in line.points
-        if point.recall
-    ]
-    rows += [[x, name, y, None, None] for name, curve in chart.controls.items() for x, y in curve]
-    title = ": ".join(filter(None, (panel.title, chart.title)))
-    columns = ["layer", "recall", "low", "high"]
-    if not is_continuous(panel, chart.axis):
-        data = [
-            [layer if chart.axis == LABELS and layer == x else f"{layer}, {chart.axis}={x}", *rest]
-            for x, layer, *rest in rows
-        ]
-        return wandb.plot.bar(wandb.Table(columns=columns, data=data), "layer", "recall", title)
-    axis = chart.axis
-    if axis == BYTES:  # these charts have no logarithmic scale
-        axis, rows = "log2 bytes", [[math.log2(x), *rest] for x, *rest in rows]
-    table = wandb.Table(columns=[axis, *columns], data=rows)
-    return wandb.plot.line(table, axis, "recall", stroke="layer", title=title)
 
 
 def _run_id(record: Record) -> str:

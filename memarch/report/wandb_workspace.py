@@ -7,17 +7,8 @@ def build_workspace(entity: str, project: str, group: str) -> Any:
     from wandb_workspaces import expr, workspaces
     from wandb_workspaces.reports import v2 as reports
 
-    def chart(axis: str, column: str) -> Any:
-        return reports.CustomChart.from_table(
-            f"recall/{axis}_table",
-            chart_fields={"x": column, "y": "recall", "stroke": "layer"},
-            chart_strings={"title": f"Recall against {column}"},
-        )
-
-    curves = [chart("delay", "delay"), chart("interference", "interference")]
-    curves.append(chart("bytes", "log2 bytes"))
-    for curve in curves:
-        curve.chart_name = "wandb/line/v0"
+    axes = ("delay", "interference", "bytes")
+    curves = [reports.MediaBrowser(media_keys=[f"recall/{axis}"]) for axis in axes]
     sections = {
         "Recall": curves,
         "Results": [reports.WeavePanelSummaryTable(table_name="results")],

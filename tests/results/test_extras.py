@@ -9,6 +9,7 @@ import pytest
 from memarch.cli import main
 from memarch.errors import UsageError
 from memarch.report.charts import charts
+from memarch.report.styles import usual_styles
 from memarch.results import extras
 from memarch.results.records import read_record, read_records
 from tests.results.making import boards_of, flat, lines_of, stored, unsized_records
@@ -89,7 +90,7 @@ def test_what_cannot_be_shown_is_refused_when_it_is_made(make, cause):
 
 
 def test_series_without_bytes_stand_side_by_side():
-    (panel,) = boards_of(unsized_records())
-    (chart,) = charts(panel)
-    drawn = [(x, point.recall.mean) for line in chart.lines for x, point in line.points]
+    ((panel, styles),) = usual_styles(boards_of(unsized_records())).items()
+    (chart,) = charts(panel, styles)
+    drawn = [(mark.x, mark.mean) for line in chart.lines for mark in line.marks]
     assert drawn == [("first", 0.25), ("second", 0.75)]

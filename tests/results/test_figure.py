@@ -1,14 +1,11 @@
 import math
 
-import matplotlib as mpl
 import numpy as np
 import pytest
 
 from benchmarks.synthetic_records import made_up_record
-from memarch import load_results
-from memarch.errors import UsageError
 from memarch.report import figure
-from tests.results.making import ONE_CELL, TABLE, boards_of, condition, flat, order_records, stored
+from tests.results.making import ONE_CELL, TABLE, boards_of, condition, flat, order_records
 
 
 def drawn(records):
@@ -24,7 +21,7 @@ def legend(picture):
 
 
 def caption(picture):
-    return " ".join(text.get_text() for text in picture.texts)
+    return " ".join(text.get_text().replace("\n", " ") for text in picture.texts)
 
 
 def test_each_plot_shows_the_slice_that_its_title_names():
@@ -119,24 +116,10 @@ def test_a_panel_with_no_score_is_only_its_reasons():
 
 def test_fifty_layers_keep_a_short_legend_of_the_best():
     picture = drawn([flat(n / 50, f"_{n:02}", grid=ONE_CELL) for n in range(50)])
-    assert legend(picture)[:11] == [*(f"_{n}" for n in range(40, 50)), "40 others (report.html)"]
+    assert legend(picture)[:11] == [*(f"_{n}" for n in range(40, 50)), "40 others"]
 
 
 def test_a_layer_that_lost_seeds_takes_no_colour_from_a_ranked_one():
     records = [flat(0.5, f"_{n}", grid=ONE_CELL) for n in range(10)]
     records += [flat(a, "lucky", seed=n, grid=ONE_CELL) for n, a in enumerate([0.9, "diverged"])]
     assert "lucky" not in legend(drawn(records))
-
-
-def test_a_table_is_plotted_against_one_axis(tmp_path):
-    stored(tmp_path, [flat(0.2, budget=1024), flat(0.5), flat(0.9, seed=1)])
-    table, settings = load_results(tmp_path), mpl.rcParams.copy()
-    picture = figure.plot_table(table.query("seed == 0 and delay < 64"), x="delay")
-    assert [axes.get_title() for axes in picture.axes] == ["I = 24, B = 1KiB", "I = 24, B = 4KiB"]
-    assert list(coloured(picture.axes[1])[0].get_ydata()) == [0.5] * 3
-    assert picture._repr_png_().startswith(b"\x89PNG")
-    (axes,) = figure.plot_table(tmp_path, x="budget").axes
-    assert coloured(axes)[0].get_ydata() == pytest.approx([0.2, 0.7])
-    assert dict.items(mpl.rcParams) == dict.items(settings)
-    with pytest.raises(UsageError, match="have delay, interference, budget, bytes"):
-        figure.plot_table(table, x="dealy")

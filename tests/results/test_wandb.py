@@ -65,7 +65,7 @@ def read_runs(out):
 
 
 def table(run, name):
-    (path,) = run.folder.glob(f"files/media/table/{name}_*.json")
+    (path,) = run.folder.glob(f"files/media/table/{name}_*table.json")
     content = json.loads(path.read_text())
     return [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
 
@@ -93,7 +93,9 @@ def test_a_sweep_becomes_closed_runs_and_a_summary_once(tmp_path, monkeypatch):
     assert job.history[-1]["train/validation"] == 0.8
 
     summary = jobs[None]
-    shown = {key.partition("visualize/")[2] for key in summary.config if "visualize/" in key}
+    shown = {
+        key.removesuffix("/_type") for key, v in summary.history[0].items() if v == "plotly-file"
+    }
     assert shown == {"recall/delay", "recall/interference", "recall/bytes"}
     rows = table(summary, "results")
     assert len(rows) == 60
@@ -155,5 +157,5 @@ def test_the_workspace_is_saved_once_and_shows_the_sweep(tmp_path, monkeypatch):
     for _ in range(2):
         save_workspace(Destination(tmp_path, "online", "trial", "team", "monday"))
     (view,) = saved
-    for part in ('"value":"monday"', "recall/bytes_table", "wandb/line/v0", "train/loss"):
+    for part in ('"value":"monday"', "recall/bytes", "train/loss"):
         assert part in view

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from memarch.report.charts import (
+from memarch.report.axes import (
     BYTES,
     axis_title,
     held_budget,
