@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import rel_entr, stdtrit
+from scipy.special import rel_entr, stdtr, stdtrit
 
 TAIL = 0.025
-RESAMPLES = 4000
+ROUNDING = 2e-6
+"""Accuracies are stored to six decimals."""
 PROBLEM_RESAMPLES = 20_000
 SEED_SPREAD = 0.05
 """Seeds disagree when they lie further apart than this plus what sampling explains."""
@@ -29,6 +30,11 @@ class Estimate(NamedTuple):
         mean = f"{self.mean:{sign}.3f}"
         return mean if self.low is None else f"{mean} [{self.low:{sign}.3f}, {self.high:{sign}.3f}]"
 
+    def within(self, least: float, most: float) -> "Estimate":
+        if self.low is None or self.high is None:
+            return self
+        return Estimate(self.mean, max(self.low, float(least)), min(self.high, float(most)))
+
     @property
     def side(self) -> int:
         """1 if the whole interval is above zero, -1 if it is below, and otherwise 0."""
@@ -39,13 +45,7 @@ class Estimate(NamedTuple):
 
 def over_seeds(accuracies: Sequence[float]) -> Estimate:
     """The mean of independent seeds, with its 95% Student-t interval cut to [0, 1]."""
-    count = len(accuracies)
-    mean = math.fsum(accuracies) / count
-    if count == 1:
-        return Estimate(mean)
-    variance = sum((value - mean) ** 2 for value in accuracies) / (count - 1)
-    half = _t_quantile(count - 1) * math.sqrt(variance / count)
-    return Estimate(mean, max(mean - half, 0.0), min(mean + half, 1.0))
+    return student(accuracies).within(0, 1)
 
 
 def geometric_over_seeds(counts: Sequence[float]) -> Estimate:
@@ -68,34 +68,26 @@ def seeds_disagree(accuracies: Sequence[float], queries: int) -> bool:
     return max(accuracies) - min(accuracies) > SEED_SPREAD + 4 * sampling
 
 
-def paired_difference(differences: NDArray[np.float64]) -> Estimate:
-    """A studentised bootstrap of `[seeds, episodes]` differences. One seed varies episodes only.
-
-    Three seeds have ten distinct resamples, too few to show a tail. So each resampled seed gets a
-    normal effect, with the variance that the episodes leave unexplained, and its own episodes.
-    """
-    random = np.random.default_rng(0)
-    seeds, episodes = differences.shape
-    means = differences.mean(1)
-    mean = float(means.mean())
-    if seeds == 1 and episodes == 1:
+def student(values: Sequence[float]) -> Estimate:
+    """The mean of independent values, with its 95% Student-t interval."""
+    count = len(values)
+    mean = math.fsum(values) / count
+    if count == 1:
         return Estimate(mean)
-    residuals = (differences - means[:, None]).ravel()
-    if seeds == 1 or np.ptp(means) < 1e-9:
-        # Seeds that tie exactly say nothing about the spread; the episodes still do.
-        units = differences.ravel()
-        centres, spreads = _resampled(residuals, len(units), RESAMPLES, random)
-    else:
-        units = means
-        pool, _ = _resampled(residuals, episodes, RESAMPLES // 4, random)
-        noise = random.choice(pool - pool.mean(), (RESAMPLES, seeds))
-        effect = math.sqrt(max(means.var(ddof=1) - residuals.var() / episodes, 0))
-        drawn = noise + random.normal(0, effect, noise.shape)
-        centres, spreads = drawn.mean(1), drawn.std(1, ddof=1)
-    # A resample without spread has an unbounded pivot; the cut to [-1, 1] takes care of it.
-    pivots = centres / np.maximum(spreads, 1e-12)
-    half = float(np.quantile(np.abs(pivots), 1 - 2 * TAIL) * units.std(ddof=1))
-    return Estimate(mean, max(mean - half, -1.0), min(mean + half, 1.0))
+    variance = sum((value - mean) ** 2 for value in values) / (count - 1)
+    half = _t_quantile(count - 1) * math.sqrt(variance / count)
+    return Estimate(mean, mean - half, mean + half)
+
+
+def have_spread(means: Sequence[float]) -> bool:
+    """One seed, or seeds that tie exactly, say nothing about it. Their episodes still do."""
+    return max(means) - min(means) > ROUNDING
+
+
+def paired_difference(differences: NDArray[np.float64]) -> Estimate:
+    """The paired t interval of `[seeds, episodes]` differences, over seeds if those differ."""
+    means = differences.mean(1).tolist()
+    return student(means if have_spread(means) else differences.ravel().tolist()).within(-1, 1)
 
 
 def difference_by_seed(
@@ -107,7 +99,7 @@ def difference_by_seed(
     """
     means = np.array([a.mean() - b.mean() for a, b in zip(first, second, strict=True)])
     mean = float(means.mean())
-    tied = np.ptp(means) < 1e-9
+    tied = not have_spread(means.tolist())
     samples = [np.concatenate(side) for side in (first, second)] if tied else [means]
     if not (freedom := min(map(len, samples)) - 1):
         return Estimate(mean)
@@ -115,13 +107,25 @@ def difference_by_seed(
     return Estimate(mean, max(mean - half, -1.0), min(mean + half, 1.0))
 
 
-def _resampled(
-    values: NDArray[np.float64], count: int, times: int, random: np.random.Generator
+def cell_p_values(
+    first: NDArray[np.float64], second: NDArray[np.float64], queries: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """The means and the deviations of resamples, drawn in blocks so that memory stays small."""
-    block = min(max(2**20 // count, 1), times)
-    samples = (random.choice(values, (block, count)) for _ in range(0, times, block))
-    return np.hstack([(s.mean(1), s.std(1, ddof=min(1, count - 1))) for s in samples])
+    """A paired t test over seeds for each cell of two `[seeds, cells]` accuracies.
+
+    A few seeds often agree by luck, so their variance is never taken to be less than what drawing
+    `queries` questions explains. One more right and one more wrong answer keep that above zero.
+    """
+    seeds, gaps = len(first), first - second
+    shares = ((side.mean(0) * queries + 1) / (queries + 2) for side in (first, second))
+    variance = np.maximum(gaps.var(0, ddof=1), sum(p * (1 - p) for p in shares) / queries)
+    return 2 * stdtr(seeds - 1, -np.abs(gaps.mean(0)) / np.sqrt(variance / seeds))
+
+
+def discoveries(p_values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Benjamini and Hochberg's rule: of those it picks, at most 5% are expected to be false."""
+    rising = np.sort(p_values)
+    passed = rising[rising <= 2 * TAIL * np.arange(1, len(rising) + 1) / len(rising)]
+    return p_values <= passed.max(initial=-1)
 
 
 def over_problems(scores: Sequence[float]) -> Estimate:
