@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from operator import itemgetter
 from statistics import median_low
 from typing import Any, NamedTuple, TypeVar
 
@@ -216,10 +217,8 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 def build_panels(records: Sequence[Record]) -> list[Panel]:
     """Online panels come before offline ones, larger before smaller, and empty ones last."""
     jobs = {record.job_id: record for record in records}
-    by_series = grouped(
-        result_rows(records),
-        lambda r: (r["task"], r["format"], r["layer"], r["variant"], r["budget_bytes"]),
-    )
+    own = itemgetter("protocol_version", "task", "format", "layer", "variant", "budget_bytes")
+    by_series = grouped(result_rows(records), own)
     by_panel = grouped(by_series.values(), _panel_key)
     versions = len({key.protocol_version for key in by_panel}) > 1
     panels = [_panel(key, _title(key, versions), rows, jobs) for key, rows in by_panel.items()]

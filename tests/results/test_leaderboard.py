@@ -28,6 +28,14 @@ def test_different_problems_get_different_panels(other):
     assert len({panel.title for panel in panels}) == 2
 
 
+def test_one_layer_under_two_protocols_is_not_pooled():
+    boards = boards_of([flat(0.2, protocol_version=1), flat(0.8)])
+    assert [[s.recall.mean for s in board] for board in boards.values()] == [
+        pytest.approx([0.2]),
+        pytest.approx([0.8]),
+    ]
+
+
 def test_variants_are_not_pooled():
     common = {"protocol": "train.steps=9"}
     lines = lines_of(
