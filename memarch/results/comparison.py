@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from memarch.errors import UsageError, unknown
+from memarch.results.pairing import Sample, recall_difference
 from memarch.results.panels import (
     Coordinates,
     Panel,
@@ -19,7 +20,7 @@ from memarch.results.panels import (
     build_panels,
 )
 from memarch.results.settings import DEFAULT
-from memarch.results.statistics import Estimate, difference_by_seed, paired_difference
+from memarch.results.statistics import Estimate
 from memarch.results.table import Results, records_of
 from memarch.units import format_bytes, parse_budget
 
@@ -247,20 +248,17 @@ def _difference(panel: Panel, first: Series, second: Series, where: Where) -> Di
         flags |= {"extrapolated" for cell in cells if series.points[cell].extrapolated}
         flags |= {"at_chance"} if guesses else set()
         notes += [f"{series.name} is flagged {', '.join(sorted(flags))}"] * bool(flags)
-    # Averaging over cells first keeps the units independent where cells share their episodes.
-    a, b = ([np.mean(seed, axis=0) for seed in block] for block in blocks)
-    recalls = [float(np.mean([seed.mean() for seed in side])) for side in (a, b)]
+    a, b = (Sample({seed: [rows[seed, c] for c in cells] for seed in seeds}) for rows in sides)
+    recalls = [fmean(side.means.values()) for side in (a, b)]
+    estimate = recall_difference(a, b)
     scales = [rows[seeds[0], cells[0]].get("scale") for rows in sides]
+    counts = sorted({len(seed[0]) for block in blocks for seed in block})
     if scales[0] != scales[1]:
-        estimate = difference_by_seed(a, b)
         notes.append(
             f"the task follows the budget, so they are paired by seed only: {first.label} had "
             f"{scales[0]}, and {second.label} {scales[1]}; set these alike to pair episodes"
         )
-    elif len(counts := sorted({len(seed) for seed in (*a, *b)})) == 1:
-        estimate = paired_difference(np.array(a) - np.array(b))
-    else:
-        estimate = difference_by_seed(a, b)
+    elif len(counts) > 1:
         listed = " and ".join(map(str, counts))
         notes.append(f"they were scored on {listed} episodes, so they are paired by seed only")
     if all(guessing):

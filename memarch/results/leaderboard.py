@@ -79,6 +79,8 @@ class Standing:
     bits_per_bit: float | None
     flags: list[str]
     problems: list[str]
+    rows: dict[int, list[Row]]
+    """Those behind the mean: for each seed, one in every shared cell."""
 
     def entries(self) -> dict[str, Readout]:
         series, bits, seeds = self.series, self.bits_per_bit, self.seeds
@@ -124,7 +126,7 @@ def leaderboard(panel: Panel) -> list[Standing]:
     Where every ranked layer has a capacity, that decides; otherwise mean recall does.
     """
     standings = [_standing(panel, series) for series in panel.series]
-    by_capacity = _by_capacity(standings)
+    by_capacity = ranks_by_capacity(standings)
     return sorted(
         standings,
         key=lambda s: (
@@ -189,7 +191,7 @@ def explanations(panel: Panel, standings: Iterable[Standing]) -> list[str]:
     shown = {name for s in standings for name, entry in s.figures.items() if entry.text != MISSING}
     lines += [text for text in HEADLINES.values() if text.partition(":")[0] in shown]
     if "capacity" in shown:
-        order = "capacity" if _by_capacity(standings) else "recall, as some have no capacity"
+        order = "capacity" if ranks_by_capacity(standings) else "recall, as some have no capacity"
         lines.append(f"the layers are ordered by {order}")
     if any(name.startswith("half ") for name in shown):
         lines.append("half: where recall above chance halves, interpolated between grid points")
@@ -201,7 +203,7 @@ def explanations(panel: Panel, standings: Iterable[Standing]) -> list[str]:
     return lines + [f"{mark}: {text}" for flag, (mark, text) in FLAGS.items() if flag in raised]
 
 
-def _by_capacity(standings: Iterable[Standing]) -> bool:
+def ranks_by_capacity(standings: Iterable[Standing]) -> bool:
     return all(s.figures.get("capacity", Readout("")).value for s in standings if s.recall)
 
 
@@ -209,11 +211,8 @@ def _standing(panel: Panel, series: Series) -> Standing:
     points, shared = series.points.values(), panel.shared_cells
     seeds = [[rows[cell] for cell in shared if cell in rows] for rows in series.by_seed()]
     lost = [rows for rows in seeds if any(row["status"] != "ok" for row in rows)]
-    means = [
-        sum(row["accuracy"] for row in rows) / len(shared)
-        for rows in seeds
-        if shared and len(rows) == len(shared) and rows not in lost
-    ]
+    whole = [rows for rows in seeds if shared and len(rows) == len(shared) and rows not in lost]
+    means = [sum(row["accuracy"] for row in rows) / len(shared) for rows in whole]
     flags = {flag for point in points for flag in point.flags}
     flags |= {"extrapolated" for point in points if point.extrapolated and point.recall}
     if holds_bytes(panel) and series.scored and at_chance(p.scored for p in points if p.scored):
@@ -238,6 +237,7 @@ def _standing(panel: Panel, series: Series) -> Standing:
         bits_per_bit=_bits_per_bit(panel, series),
         flags=[*(flag for flag in FLAGS if flag in flags), *sorted(flags - FLAGS.keys())],
         problems=_problems(series) + _diagnoses(series),
+        rows={rows[0]["seed"]: rows for rows in whole},
     )
 
 
