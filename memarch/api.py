@@ -115,11 +115,37 @@ def compare(
     return compare_table(results, a, b, where=where, variant_a=variant_a, variant_b=variant_b)
 
 
-def plot(results: "Results", x: str | None = None) -> "Figure":
-    """Recall against one axis or "budget", or by default against each."""
-    from memarch.report.figure import plot_table
+def plot(
+    results: "Results",
+    x: str | Sequence[str] | None = None,
+    *,
+    task: str | None = None,
+    layers: Layer | Sequence[Layer] | None = None,
+    where: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    controls: str | Sequence[str] | None = None,
+    width: str | float | None = None,
+    font: str | None = None,
+    out: Directory | Sequence[Directory] = (),
+) -> "Figure":
+    """Recall against each `x`: an axis, "budget" or "layer". By default, against all that vary.
 
-    return plot_table(results, x)
+    `where` holds the others, as in {"delay": 64, "budget": ["1KiB", "4KiB"]}. `labels` renames
+    layers, axes and controls. `width` is "single", "double", inches, or a length such as "89mm".
+    `out` names .pdf, .svg or .png files for the figure, and a .tex file for tables.
+    """
+    from memarch.report.paper import Paper
+
+    given = [layers] if isinstance(layers, str | type) else layers
+    names = (
+        given
+        if given is None
+        else [registry.name_of(n) if isinstance(n, type) else n for n in given]
+    )
+    paper = Paper(results, x, task, names, where or {}, labels or {}, controls, width, font)
+    figure = paper.figure
+    paper.write([out] if isinstance(out, str | os.PathLike) else out)
+    return figure
 
 
 def load_model(directory: Directory, job_id: str, **cell: Any) -> "Backbone":

@@ -13,6 +13,7 @@ COMMANDS = {
     "list": ("listing", "list the layers"),
     "check": ("check", "test a layer against the Memory contract"),
     "report": ("report", "rebuild a directory's table, plots and dashboard"),
+    "plot": ("plot", "a figure and LaTeX tables for a paper"),
     "compare": ("compare", "the paired difference between two layers"),
     "select": ("select", "compare layers at a fixed time, FLOP count or other cost"),
     "atlas": ("atlas", "set a run's layers among the published results"),

@@ -70,10 +70,12 @@ class Line:
     marks: list[Mark]
     shift: float = 0.0
     """Added to each place, so that marks on an axis of names stand side by side."""
+    alias: str = ""
+    """The reader's own name for the layer."""
 
     @property
     def label(self) -> str:
-        return self.layer + self.suffix
+        return (self.alias or self.layer) + self.suffix
 
     @property
     def scored(self) -> list[Mark]:

@@ -50,6 +50,8 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "memarch",
     "text.parse_math": False,  # a $ in a layer's name is a dollar sign
 }
+FONT = "DejaVu Sans"
+"""matplotlib's own, which also supplies the letters that another font lacks."""
 UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 MOST_PANELS, MOST_COLUMNS = 8, 3
 DPI = 200
@@ -79,6 +81,9 @@ def house_style() -> Iterator[None]:
 
 class StyledFigure(Figure):
     """It keeps its size and its kind of font wherever it is saved, and shows in a notebook."""
+
+    caption = ""
+    """What a reader needs to be told about it."""
 
     def savefig(self, *arguments: Any, **options: Any) -> None:
         with house_style():
@@ -112,12 +117,14 @@ def draw(boards: Boards, picked: Sequence[str] = ()) -> Figure:
     return lay_out(bands)
 
 
-def lay_out(bands: Sequence[Band], width: float | None = None, font: str | None = None) -> Figure:
+def lay_out(
+    bands: Sequence[Band], width: float | None = None, font: str | None = None
+) -> StyledFigure:
     """The height follows from the content. With no `width`, so does that."""
     most = min(max(len(band.charts) for band in bands), MOST_COLUMNS)
     with house_style():
         if font:
-            mpl.rcParams["font.family"] = [font, "DejaVu Sans"]
+            mpl.rcParams["font.family"] = [font, FONT]
         sheet = _Sheet(width or LEFT + REPORT_COLUMN * max(most, 2), margin=EDGE if width else 0.12)
         for number, band in enumerate(bands):
             sheet.top += 3 * SPACE * (number > 0)
@@ -182,7 +189,11 @@ class _Sheet:
 
     def add_legend(self, drawn: Sequence[Chart]) -> None:
         lines = legend(drawn)
-        entries = [(shortened(n.layer, 80) + n.suffix, n.style) for n in lines if n.style != PALE]
+        entries = [
+            ((line.alias or shortened(line.layer, 80)) + line.suffix, line.style)
+            for line in lines
+            if line.style != PALE
+        ]
         if others := {line.layer for line in lines if line.style == PALE}:
             entries.append((f"{len(others)} other{'s' * (len(others) > 1)}", PALE))
         entries += dict.fromkeys((c.label, c.style) for chart in drawn for c in chart.controls)
@@ -216,7 +227,7 @@ class _Sheet:
             text.set_text(label)
         self.top += made.get_window_extent().height / DPI + 1.5 * SPACE
 
-    def finished(self) -> Figure:
+    def finished(self) -> StyledFigure:
         total = self.top - SPACE + self.margin
         self.figure.set_size_inches(self.width, total)
         for axes, (left, top, width, height) in self.boxes.items():
