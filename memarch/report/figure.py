@@ -27,7 +27,7 @@ from memarch.report.plot import (
     width_of,
     wrapped,
 )
-from memarch.report.styles import PALE, PALETTE, usual_styles
+from memarch.report.styles import PALE, PALETTE, Style, usual_styles
 from memarch.results.leaderboard import Boards
 
 COLOURS = [style.colour for style in PALETTE]
@@ -57,7 +57,7 @@ MOST_PANELS, MOST_COLUMNS = 8, 3
 DPI = 200
 # In inches. A fixed layout draws in half the time of a solved one.
 EDGE, LEFT, RIGHT, GAP, SPACE = 0.03, 0.42, 0.14, 0.2, 0.06
-NARROWEST_PLOT, TALLEST_PLOT, REPORT_COLUMN = 1.6, 2.0, 2.7
+NARROWEST_PLOT, TALLEST_PLOT, TALLEST_STACKED, REPORT_COLUMN = 1.6, 2.0, 1.35, 2.7
 HANDLE, HANDLE_GAP, COLUMN_GAP = 3.2, 0.5, 1.2
 """A legend's lengths, in multiples of its type size."""
 
@@ -162,14 +162,15 @@ class _Sheet:
         room = self.room - LEFT - RIGHT + GAP
         fit = min(max(int(room / (NARROWEST_PLOT + GAP)), 1), MOST_COLUMNS)
         columns = math.ceil(len(drawn) / math.ceil(len(drawn) / fit))
+        width = room / columns - GAP
+        height = min(0.72 * width, TALLEST_PLOT if len(drawn) == columns else TALLEST_STACKED)
         for start in range(0, len(drawn), columns):
-            self._add_row(drawn[start : start + columns], room / columns - GAP)
+            self._add_row(drawn[start : start + columns], width, height)
 
-    def _add_row(self, row: Sequence[Chart], width: float) -> None:
+    def _add_row(self, row: Sequence[Chart], width: float, height: float) -> None:
         def height_of(texts: list[str]) -> float:
             return max(text.count("\n") + 1 if text else 0 for text in texts) * 1.25 * TYPE / 72
 
-        height = min(0.72 * width, TALLEST_PLOT)
         titles = [wrapped(shortened(chart.title, 120), width, TYPE) for chart in row]
         names = [wrapped(shortened(chart.x.title, 120), width, TYPE) for chart in row]
         self.top += height_of(titles) + 0.04
@@ -208,9 +209,13 @@ class _Sheet:
             text = sum(column.max() for column in np.array_split(widths, columns)) / 0.97
             return bool(text + columns * handle + (columns - 1) * COLUMN_GAP * em <= self.room)
 
+        def sample(style: Style) -> Line2D:
+            apart = style.marker and all(chart.x.scale == "names" for chart in drawn)
+            return Line2D([], [], **line_properties(style) | ({"linestyle": ""} if apart else {}))
+
         fitting = filter(fits, range(1, len(labels) + 1))
         made = self.figure.legend(
-            [Line2D([], [], **line_properties(style)) for _, style in entries],
+            [sample(style) for _, style in entries],
             [" "] * len(labels),  # set below, since a legend drops a label that starts with "_"
             ncols=min(fitting, key=lambda columns: math.ceil(len(labels) / columns), default=1),
             loc="upper center",

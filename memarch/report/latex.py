@@ -29,6 +29,8 @@ ESCAPES = str.maketrans(
     }
 )
 MOST_FLOATING_ROWS = 45
+LONGEST_NAME = 28
+"""A longtable cannot be shrunk to fit, so it wraps its layers' names if one is longer."""
 NARROW = 5
 """In inches. A narrower table keeps only the columns that it ranks by."""
 SMALL = r"\footnotesize\setlength{\tabcolsep}{4pt}"
@@ -86,10 +88,13 @@ def _table(
     alignment = "".join("l" if heading in LEFT_ALIGNED else "r" for heading in headings)
     if width and len(standings) <= MOST_FLOATING_ROWS:
         kind = "table" if width < NARROW else "table*"
-        start = [rf"\begin{{{kind}}}", caption, r"\centering" + SMALL, SHRUNK + "{%"]
+        start = [rf"\begin{{{kind}}}", caption, r"\smallskip\centering" + SMALL, SHRUNK + "{%"]
         start += [rf"\begin{{tabular}}{{{alignment}}}", *head]
         end = [r"\end{tabular}}", rf"\end{{{kind}}}"]
     else:
+        if max(len(standing.series.label) for standing in standings) > LONGEST_NAME:
+            alignment = r"p{0.26\linewidth}" + alignment[1:]
+            body = [row if row == r"\midrule" else rf"\raggedright {row}" for row in body]
         start = ["{" + SMALL, rf"\begin{{longtable}}{{{alignment}}}", caption + r" \\"]
         start += [*head, r"\endfirsthead", *head, r"\midrule", r"\endhead"]
         end = [r"\end{longtable}}"]

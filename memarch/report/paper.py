@@ -186,7 +186,7 @@ class Paper:
         letters = set("".join(line.label for band in bands for line in legend(band.charts)))
         letters.update(*map(str, self.labels.values()))
         for name in filter(None, (self.font, FONT)):
-            path = font_manager.findfont(font_manager.FontProperties([name]))
+            path = font_manager.findfont(font_manager.FontProperties(family=[name]))
             letters -= set(map(chr, font_manager.get_font(path).get_charmap()))
         if missing := "".join(sorted(filter(str.isprintable, letters))):
             log.warning("the font lacks %s; choose one that has them", missing)

@@ -21,7 +21,8 @@ class Style:
 
 
 DASHED, DOTTED, DASH_DOT = (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2)
-# The first six colours are Okabe and Ito's. In grey, the marker and the dash tell lines apart.
+# The first six colours are Okabe and Ito's, and the rest lie as far apart to colour-blind eyes.
+# In grey, the marker and the dash tell lines apart.
 PALETTE = (
     Style("#0072b2", "circle"),
     Style("#d55e00", "square", size=3.6),
@@ -30,9 +31,9 @@ PALETTE = (
     Style("#e69f00", "triangle-down", size=4.4),
     Style("#56b4e9", "cross", DOTTED, size=4.8),
     Style("#332288", "triangle-left", DASHED, size=4.4),
-    Style("#5c3a00", "x", DASH_DOT, size=4.6),
+    Style("#4d3000", "x", DASH_DOT, size=4.6),
     Style("#882255", "triangle-right", DOTTED, size=4.4),
-    Style("#44bbaa", "pentagon", size=4.4),
+    Style("#9a6bff", "pentagon", size=4.4),
 )
 PALE = Style("#c4c4c4", "circle", width=0.6, size=1.2)
 """For the layers beyond the palette. They have no intervals and one entry in the legend."""
