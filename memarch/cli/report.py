@@ -36,8 +36,9 @@ def main(arguments: list[str]) -> int:
     from memarch.report.wandb_mirror import log_sweep
 
     settings = {"project": "memarch", **records[-1].config.get("wandb", {}), **given}
+    settings["mode"] = options.wandb
     try:
-        log_sweep(records, boards, options.directory, **settings | {"mode": options.wandb})
+        log_sweep(records, boards, options.directory, restore=True, **settings)
     except Exception as error:
         print(f"memarch: error: wandb failed: {first_line(error)}", file=sys.stderr)
         return 1

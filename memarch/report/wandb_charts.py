@@ -34,9 +34,7 @@ def table(chart: Chart) -> tuple[list[str], list[list[Any]]]:
     ]
 
 
-def plotly_figure(chart: Chart, heading: str) -> Any:
-    from plotly.graph_objects import Figure
-
+def plotly_figure(chart: Chart, heading: str) -> dict[str, Any]:
     traces = []
     for control in chart.controls:
         path = [pair for stroke in control.strokes for pair in (*stroke, (None, None))][:-1]
@@ -61,7 +59,7 @@ def plotly_figure(chart: Chart, heading: str) -> Any:
         "yaxis": {"title": {"text": chart.y_title}, "range": Y_LIMITS},
         "template": "none",
     }
-    return Figure(traces, layout)
+    return {"data": traces, "layout": layout}
 
 
 def _traces(line: Line, chart: Chart) -> list[dict[str, Any]]:

@@ -1,4 +1,7 @@
-"""The layout of one sweep's wandb workspace. It needs the `workspace` extra."""
+"""The layout of one sweep's wandb workspace. It needs the `workspace` extra.
+
+wandb_process.py runs it by its path, so it may import nothing of memarch.
+"""
 
 from typing import Any
 
@@ -11,8 +14,12 @@ def build_workspace(entity: str, project: str, group: str) -> Any:
     curves = [reports.MediaBrowser(media_keys=[f"recall/{axis}"]) for axis in axes]
     sections = {
         "Recall": curves,
-        "Results": [reports.WeavePanelSummaryTable(table_name="results")],
-        "Training": [reports.LinePlot(x="Step", y=[f"train/{y}"]) for y in ("loss", "validation")],
+        "Results": [reports.WeavePanelSummaryTable(table_name=n) for n in ("scorecard", "results")],
+        "Training": [
+            reports.LinePlot(x=f"{section}/step", y=[f"{section}/{metric}"])
+            for section in ("live", "train")
+            for metric in ("loss", "validation")
+        ],
     }
     in_group = expr.And(expr.Metric("Group") == group)
     return workspaces.Workspace(

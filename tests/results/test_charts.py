@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 import pytest
 from matplotlib.colors import to_hex
+from plotly.graph_objects import Figure
 
 from benchmarks.synthetic_records import made_up_record
 from memarch.report import figure, packing, wandb_charts
@@ -100,7 +101,7 @@ def test_matplotlib_draws_the_description(described):
 
 def test_wandb_draws_the_description(described):
     for made in described[-1]:
-        drawn = json.loads(wandb_charts.plotly_figure(made, "heading").to_json())
+        drawn = json.loads(Figure(wandb_charts.plotly_figure(made, "heading")).to_json())
         axis, traces = (
             drawn["layout"]["xaxis"],
             {html.unescape(t["name"]): t for t in drawn["data"]},
