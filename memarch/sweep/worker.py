@@ -64,20 +64,27 @@ def execute(plan: Plan) -> None:
     with FileLock(plan.progress_path.with_suffix(".lock")):
         if plan.done:
             return
-        started = time.perf_counter()
-        with _reporting(plan.progress_path) as report, redoing_work_before(plan.forced_at):
+        with (
+            _mirroring(plan) as mirrored,
+            _reporting(plan.progress_path) as report,
+            redoing_work_before(plan.forced_at),
+        ):
+            started = time.perf_counter()
             try:
                 records = list(job.execute(plan.outline, report))
             except (Exception, SystemExit) as error:
                 if plan.alone and isinstance(error, job.refusals):
                     raise
                 records = failed(plan, first_line(error), traceback.format_exc())
-            records = save(plan, records, time.perf_counter() - started)
-    if job.settings.wandb.mode != "disabled":
-        from memarch.report.wandb_mirror import log_job
+            mirrored += save(plan, records, time.perf_counter() - started)
 
-        for record in records:
-            log_job(record, job.out, **vars(job.settings.wandb))
+
+def _mirroring(plan: Plan) -> contextlib.AbstractContextManager[list[Record]]:
+    if (wandb := plan.job.settings.wandb).mode == "disabled":
+        return contextlib.nullcontext([])
+    from memarch.report.wandb_mirror import mirroring
+
+    return mirroring(plan.outline, plan.job.out, **vars(wandb))
 
 
 def failed(plan: Plan, reason: str, trace: str = "") -> list[Record]:

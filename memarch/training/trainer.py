@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -56,6 +57,10 @@ class Training:
     def still_improving(self) -> bool:
         last = [accuracy for _, accuracy in self.validation[-2:]]
         return len(last) == 2 and last[1] - last[0] > STILL_IMPROVING
+
+
+watcher: ContextVar[Callable[[Training], None]] = ContextVar("watcher", default=lambda run: None)
+"""Is shown each training as its curves grow."""
 
 
 def train(
@@ -119,6 +124,7 @@ def train(
                 save_checkpoint(checkpoint, model, stepper.moments, asdict(run))
                 last_save = time.monotonic()
             report(run.step / steps)
+            watcher.get()(run)
     elif saved:
         if run.accuracy is not None:
             again = validate(model, task, setup.seed, device)
