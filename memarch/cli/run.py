@@ -2,9 +2,11 @@
 
 import argparse
 import inspect
+import os
 import sys
 import textwrap
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from hydra._internal.utils import get_args_parser
@@ -15,11 +17,11 @@ from memarch.errors import UsageError
 from memarch.files import user_path
 from memarch.sweep import plugins
 from memarch.sweep.compose import Composer, composing
-from memarch.sweep.hydra_launch import launcher_for, objective
+from memarch.sweep.hydra_launch import launcher_for, minimises, objective
 from memarch.sweep.job import Job, kind_of
 from memarch.sweep.machine import tune_process
 from memarch.sweep.overrides import Override, quoted
-from memarch.sweep.runner import JobsFailed, run_jobs
+from memarch.sweep.runner import JobsFailed, Sweep, run_jobs
 from memarch.sweep.settings import REQUIRED, described
 
 OUR_SWEEPER = "memarch"
@@ -76,12 +78,28 @@ def _run(
         hydra.show_info(flags.info, name, for_hydra(fixed))
     elif flags.shell_completion:
         hydra.shell_completion(name, list(arguments))
-    elif _is_for_another_sweeper(composer.config(fixed).hydra, flags.multirun):
-        hydra.multirun(name, objective, for_hydra(overrides), with_log_configuration=False)
+    elif _is_for_another_sweeper(own := composer.config(fixed).hydra, flags.multirun):
+        job = partial(objective, minimised=minimises(own.sweeper))
+        hydra.multirun(name, job, for_hydra(overrides), with_log_configuration=False)
     else:
         specs, config = composer.sweep(overrides, flags.multirun)
         tune_process()
-        run_jobs(specs, launcher_for(composer, config)).raise_for_problems()
+        sweep = run_jobs(specs, launcher_for(composer, config))
+        if "WANDB_SWEEP_ID" in os.environ:
+            _answer_agent(sweep)
+        else:
+            sweep.raise_for_problems()
+
+
+def _answer_agent(sweep: Sweep) -> None:
+    """`wandb agent` gives up after a few runs that exit with an error, so only a crash does."""
+    from memarch.report.wandb_mirror import log_trial
+
+    records = [record for own in sweep.records.values() for record in own]
+    if any(record.status == "failed" for record in records):
+        sweep.raise_for_problems()
+    job = next(iter(sweep.records))
+    log_trial(records, job.out, job.settings.wandb.mode)
 
 
 def _is_for_another_sweeper(hydra: DictConfig, multirun: bool) -> bool:

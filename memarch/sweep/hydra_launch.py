@@ -1,8 +1,8 @@
 """The launcher that a config names, and other Hydra plug-ins: launchers and sweepers."""
 
+import logging
 import os
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
@@ -11,11 +11,14 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from memarch.errors import UsageError
+from memarch.results.validation import validation_accuracy
 from memarch.sweep.compose import Composer
 from memarch.sweep.job import JobSpec
 from memarch.sweep.launchers import Call, Finished, Launcher, LocalLauncher, SubmititLauncher
 from memarch.sweep.overrides import quoted
 from memarch.sweep.runner import run_jobs
+
+log = logging.getLogger(__name__)
 
 
 def launcher_for(composer: Composer, config: DictConfig, spare_caller: bool = False) -> Launcher:
@@ -52,11 +55,30 @@ class PluginLauncher(LocalLauncher):
         return enumerate(each.return_value for each in returns)
 
 
-def objective(config: DictConfig) -> float:
-    """For another Hydra sweeper: run one job, and return its mean accuracy."""
+def minimises(sweeper: DictConfig) -> bool | None:
+    """What Optuna's, Ax's or Nevergrad's settings say. None for a sweeper that only enumerates."""
+    if (direction := sweeper.get("direction")) is not None:
+        if not isinstance(name := getattr(direction, "name", direction), str):
+            raise UsageError("a job has one objective, so hydra.sweeper.direction takes one value")
+        return name.lower() == "minimize"
+    if (maximize := OmegaConf.select(sweeper, "optim.maximize")) is not None:
+        return not maximize
+    return OmegaConf.select(sweeper, "ax_config.experiment.minimize")
+
+
+def objective(config: DictConfig, minimised: bool | None) -> float | None:
+    """For another Hydra sweeper: one job's validation accuracy, or its error if that is minimised.
+
+    A job that diverges, does not learn or does not fit is the worst. Only a crash is an error.
+    """
     values: Any = OmegaConf.to_container(config, resolve=True)
-    sweep = run_jobs([JobSpec.of(values.pop("kind"), values)], Launcher())
-    sweep.raise_for_problems()
-    rows = [row for records in sweep.records.values() for r in records for row in r.rows]
-    scores = [row["accuracy"] for row in rows if row["status"] == "ok"]
-    return fmean(scores) if scores else float("nan")
+    if (kind := values.pop("kind")) != "layer" and minimised is not None:
+        raise UsageError(f"a {kind} job has only test scores, which no search may optimise")
+    sweep = run_jobs([JobSpec.of(kind, values)], Launcher())
+    [records] = sweep.records.values()
+    if minimised is None or not records or any(record.status == "failed" for record in records):
+        sweep.raise_for_problems()
+    for problem in sweep.problems:
+        log.warning("%s", problem)
+    accuracy = validation_accuracy(records)
+    return 1 - accuracy if minimised and accuracy is not None else accuracy

@@ -326,7 +326,7 @@ def test_a_glob_sweeps_a_group(planned):
 
 def test_a_preset_may_bring_its_own_sweeper(run, monkeypatch):
     seeds = []
-    monkeypatch.setattr("memarch.cli.run.objective", lambda config: seeds.append(config.seed))
+    monkeypatch.setattr("memarch.cli.run.objective", lambda config, **_: seeds.append(config.seed))
     preset = b"defaults: [override /hydra/sweeper: basic]\n"
     preset += b"hydra: {mode: MULTIRUN, sweeper: {params: {seed: '3,4'}}}"
     assert run(*save_experiment("conf", preset)).code == 0 and seeds == [3, 4]
