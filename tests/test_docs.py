@@ -49,7 +49,7 @@ SAVED = {
 PRESETS = [
     ["run", f"+experiment={path.stem}"] for path in (ROOT / "conf/experiment").glob("*.yaml")
 ]
-QUICK = ("list", "check", "atlas", "compare", "select", "report")
+QUICK = ("list", "check", "atlas", "compare", "select", "report", "plot")
 OTHER_PROGRAMS = ("cd", "export", "git", "source", "wandb")
 SMALLER = shlex.split(
     "train.steps=2 task.train_delay=4 task.train_interference=4 task.phases=2 score.episodes=4 "
