@@ -23,7 +23,8 @@ def diagnostic_extras(
         skipped = setup.layer_task.scoring_axes
         cell = " ".join(f"{axis}={v}" for axis, v in each.cell.items() if axis not in skipped)
         label = f"{who}, block {each.block}" if setup.model.layers != 1 else who
-        title = f"{each.name.capitalize()}: {record.columns['task']}, {setup.format}, {cell}"
+        where = ", ".join(filter(None, [record.columns["task"], setup.format, cell]))
+        title = f"{each.name.capitalize()}: {where}"
         if each.load:
             line = {label: enumerate(each.load, 1)}
             yield extras.chart(title, line, x="rank", y="share", text=LOADS)
