@@ -129,10 +129,14 @@ def results_table(records: Sequence[Record], among: Sequence[Record] = ()) -> pd
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
+    write_atomically(path, csv_text(table))
+
+
+def csv_text(table: pd.DataFrame) -> str:
     text = table.copy()
     for name in text.select_dtypes(exclude=["number", "bool"]):
         text[name] = text[name].map(_inert)
-    write_atomically(path, text.to_csv(index=False, lineterminator="\n"))
+    return text.to_csv(index=False, lineterminator="\n")
 
 
 def _inert(value: Any) -> Any:
