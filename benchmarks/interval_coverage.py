@@ -6,7 +6,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from memarch.results.statistics import Estimate, over_seeds, paired_difference
+from memarch.results.statistics import (
+    Estimate,
+    cell_p_values,
+    discoveries,
+    over_seeds,
+    paired_difference,
+)
 
 QUERIES = 32
 TRUE_RECALLS = (0.70, 0.65)
@@ -40,6 +46,25 @@ def coverage(seeds: int, effect: str, trials: int, episodes: int = 128) -> tuple
     return float(curves), float(gaps)
 
 
+def cell_errors(seeds: int, gap: float, trials: int) -> tuple[float, float]:
+    """The mean share of marked cells that are false, and of differing cells that are marked.
+
+    As for `forgetting`, there are 55 cells of 256 questions. In 20 the layers differ by `gap`.
+    A seed moves all of a layer's cells together, by 0.03.
+    """
+    random, shares = np.random.default_rng(2026), []
+    gaps, queries = gap * (np.arange(55) < 20), np.full(55, 256)
+    for _ in range(trials):
+        first, second = (
+            random.binomial(queries, recall + random.normal(0, 0.03, (seeds, 1))) / queries
+            for recall in (0.4 + gaps, np.full(55, 0.4))
+        )
+        marked = discoveries(cell_p_values(first, second, queries))
+        shares.append((marked[gaps == 0].sum() / max(marked.sum(), 1), marked[:20].mean()))
+    false, found = np.mean(shares, 0)
+    return float(false), float(found)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
@@ -48,6 +73,10 @@ def main() -> None:
     for effect in SEED_EFFECTS:
         shares = (coverage(count, effect, trials) for count in counts)
         print(f"| {effect} |", " | ".join(f"{a:.1%} / {b:.1%}" for a, b in shares), "|", flush=True)
+    print("| Cells: false / found |", " | ".join(f"{count} seeds" for count in counts), "|")
+    for gap in (0, 0.1, 0.3):
+        shares = (cell_errors(count, gap, trials) for count in counts)
+        print(f"| gap {gap} |", " | ".join(f"{a:.1%} / {b:.1%}" for a, b in shares), "|")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,9 @@ class Printer:
         table = Table(box=None, pad_edge=False)
         for heading in headings:
             left = heading in LEFT_ALIGNED
-            table.add_column(heading, justify="left" if left else "right", overflow="fold")
+            table.add_column(
+                self._plain(heading), justify="left" if left else "right", overflow="fold"
+            )
         for number, rows in enumerate(sections):
             for row in rows:
                 table.add_row(*map(self._plain, row), style="cyan" if number % 2 else "")

@@ -9,14 +9,13 @@ from typing import Any
 import pandas as pd
 
 from memarch.errors import UsageError, unknown
-from memarch.results.pairing import Sample, recall_difference
+from memarch.results.pairing import CellDifference, Sample, cell_differences, recall_difference
 from memarch.results.panels import (
     Coordinates,
     Panel,
     PanelKey,
     Row,
     Series,
-    at_chance,
     build_panels,
 )
 from memarch.results.settings import DEFAULT
@@ -28,6 +27,7 @@ Where = Mapping[str, str]
 """A column, and the comma-separated values to keep."""
 Rows = dict[tuple[int, Coordinates], Row]
 """One series' rows, by seed and cell."""
+NO_DIFFERENCE = "no clear difference"
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,34 @@ class Difference:
     """First minus second. None if they cannot be paired, and then the notes say why."""
     verdict: str = "not comparable"
     notes: Sequence[str] = ()
+    by_cell: Sequence[CellDifference] = ()
+    """In the order of `cells`."""
 
     @property
     def budget(self) -> int | None:
         return self.first.budget or self.second.budget
+
+    @property
+    def cells_won(self) -> tuple[int, int]:
+        """How many cells each of the two is clearly ahead in."""
+        ahead = [cell.first > cell.second for cell in self.by_cell if cell.clear]
+        return sum(ahead), len(ahead) - sum(ahead)
+
+    def cell_rows(self) -> Iterator[dict[str, Any]]:
+        whole = self.row()
+        for cell, (a, b, p_value, clear) in zip(self.cells, self.by_cell, strict=True):
+            better = f"{(self.first if a > b else self.second).label} is better"
+            untested = "one seed" if p_value is None else NO_DIFFERENCE
+            yield {
+                **{name: whole[name] for name in ("task", "budget_bytes", "layer_a", "layer_b")},
+                **dict(zip(self.panel.axes, cell, strict=True)),
+                "recall_a": a,
+                "recall_b": b,
+                "difference": a - b,
+                "p_value": p_value,
+                "verdict": better if clear else untested,
+                **{name: whole[name] for name in ("seeds", "notes", "panel")},
+            }
 
     def row(self) -> dict[str, Any]:
         difference, low, high = self.estimate or (None, None, None)
@@ -63,6 +87,8 @@ class Difference:
             "verdict": self.verdict,
             "seeds": len(self.seeds),
             "cells": len(self.cells),
+            "cells_a_better": self.cells_won[0],
+            "cells_b_better": self.cells_won[1],
             "notes": "; ".join(self.notes),
             "panel": self.panel.title,
         }
@@ -76,11 +102,13 @@ def compare_table(
     where: Mapping[str, Any] | None = None,
     variant_a: str | None = None,
     variant_b: str | None = None,
+    cells: bool = False,
 ) -> pd.DataFrame:
     """The recall of `layer_a` minus that of `layer_b`, with its 95% interval and a verdict.
 
     There is a row for each panel, pair of variants and budget. `results` is a directory or a table
-    of results. `where` keeps some values, as in `{"delay": [64, 256], "budget": "4KiB"}`.
+    of results. `where` keeps some values, as in `{"delay": [64, 256], "budget": "4KiB"}`. With
+    `cells`, there is a row for each cell, whose verdict allows for the number of cells.
     """
 
     def text(values: Any) -> str:
@@ -93,8 +121,9 @@ def compare_table(
         (variant_a, variant_b),
         {key: text(values) for key, values in (where or {}).items()},
     )
-    numbers = dict.fromkeys(("recall_a", "recall_b", "difference", "low", "high"), "float64")
-    return pd.DataFrame([d.row() for d in differences]).astype(numbers | {"budget_bytes": "Int64"})
+    rows = [row for d in differences for row in (d.cell_rows() if cells else [d.row()])]
+    numbers = ["recall_a", "recall_b", "difference", *(["p_value"] if cells else ["low", "high"])]
+    return pd.DataFrame(rows).astype(dict.fromkeys(numbers, "float64") | {"budget_bytes": "Int64"})
 
 
 def compare(
@@ -242,13 +271,13 @@ def _difference(panel: Panel, first: Series, second: Series, where: Where) -> Di
         free = second if first.budget else first
         most = format_bytes(max(free.points[cell].bytes or 0 for cell in cells))
         notes.append(f"the bytes are not equal: {free.label} has no budget, and holds up to {most}")
-    guessing = [at_chance([rows[seed, cell] for seed in seeds] for cell in cells) for rows in sides]
+    a, b = (Sample({seed: [rows[seed, c] for c in cells] for seed in seeds}) for rows in sides)
+    guessing = [a.at_chance, b.at_chance]
     for series, guesses in zip((first, second), guessing, strict=True):
         flags = {flag for cell in cells for flag in series.points[cell].flags} - {"seeds_lost"}
         flags |= {"extrapolated" for cell in cells if series.points[cell].extrapolated}
         flags |= {"at_chance"} if guesses else set()
         notes += [f"{series.name} is flagged {', '.join(sorted(flags))}"] * bool(flags)
-    a, b = (Sample({seed: [rows[seed, c] for c in cells] for seed in seeds}) for rows in sides)
     recalls = [fmean(side.means.values()) for side in (a, b)]
     estimate = recall_difference(a, b)
     scales = [rows[seeds[0], cells[0]].get("scale") for rows in sides]
@@ -268,10 +297,13 @@ def _difference(panel: Panel, first: Series, second: Series, where: Where) -> Di
     elif estimate.side < 0:
         verdict = _lead(second, sides[1], sides[0], cells)
     else:
-        verdict = "no clear difference"
+        verdict = NO_DIFFERENCE
     if len(seeds) == 1 and not verdict.startswith(("both at chance", "no verdict:")):
         verdict += f" (for seed {seeds[0]} only)"
-    return Difference(panel, first, second, seeds, cells, recalls, estimate, verdict, notes)
+    by_cell = cell_differences(a, b)
+    return Difference(
+        panel, first, second, seeds, cells, recalls, estimate, verdict, notes, by_cell
+    )
 
 
 def _lead(leader: Series, own: Rows, other: Rows, cells: Sequence[Coordinates]) -> str:

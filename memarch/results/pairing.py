@@ -1,14 +1,16 @@
 """The difference between two layers' scores, seed by seed. Ranks, compare and the page share it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from memarch.results.panels import Row
+from memarch.results.panels import Row, at_chance
 from memarch.results.statistics import (
     Estimate,
     cell_p_values,
@@ -32,6 +34,17 @@ class Sample:
         return {seed: fmean(row["accuracy"] for row in rows) for seed, rows in self.rows.items()}
 
     @cached_property
+    def at_chance(self) -> bool:
+        return at_chance(zip(*self.rows.values(), strict=True))
+
+    @cached_property
+    def queries(self) -> list[int]:
+        """For each cell, the fewest that any seed was asked."""
+        return [
+            min(row["queries"] for row in cell) for cell in zip(*self.rows.values(), strict=True)
+        ]
+
+    @cached_property
     def capacities(self) -> dict[int, float]:
         return {seed: headlines.capacity(rows)["capacity"] for seed, rows in self.rows.items()}
 
@@ -51,8 +64,8 @@ class Sample:
         first = self.rows[seed][0]
         return first.get("scale"), first["device"], len(self.episodes[seed])
 
-    def table(self, seeds: list[int], column: str) -> NDArray[np.float64]:
-        return np.array([[row[column] for row in self.rows[seed]] for seed in seeds], dtype=float)
+    def accuracies(self, seeds: Iterable[int]) -> NDArray[np.float64]:
+        return np.array([[row["accuracy"] for row in self.rows[seed]] for seed in seeds], float)
 
 
 def shared_seeds(first: Sample, second: Sample) -> list[int]:
@@ -83,10 +96,20 @@ def capacity_difference(first: Sample, second: Sample) -> Estimate:
     return student(gaps)
 
 
-def differing_cells(first: Sample, second: Sample) -> NDArray[np.bool_] | None:
-    """For each cell, whether its difference survives testing them all. One seed cannot say."""
-    if len(seeds := shared_seeds(first, second)) < 2:
-        return None
-    a, b = (side.table(seeds, "accuracy") for side in (first, second))
-    queries = np.minimum(*(side.table(seeds, "queries").min(0) for side in (first, second)))
-    return discoveries(cell_p_values(a, b, queries))
+class CellDifference(NamedTuple):
+    first: float
+    second: float
+    p_value: float | None
+    clear: bool
+    """Whether the difference survives testing all the cells. With one seed, none is tested."""
+
+
+def cell_differences(first: Sample, second: Sample) -> list[CellDifference]:
+    seeds = shared_seeds(first, second)
+    a, b = first.accuracies(seeds), second.accuracies(seeds)
+    means = a.mean(0).tolist(), b.mean(0).tolist()
+    if len(seeds) == 1:
+        return [CellDifference(*pair, None, False) for pair in zip(*means, strict=True)]
+    p_values = cell_p_values(a, b, np.minimum(first.queries, second.queries))
+    tests = p_values.tolist(), discoveries(p_values).tolist()
+    return [CellDifference(*cell) for cell in zip(*means, *tests, strict=True)]

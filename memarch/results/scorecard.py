@@ -5,7 +5,7 @@ Each task is ranked alone, within its panel. There is no rank across tasks.
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 from typing import Literal, NamedTuple
@@ -51,6 +51,8 @@ class Verdict(NamedTuple):
     kind: Literal["clear", "tie", "untested", "none"]
     leaders: list["Score"]
     text: str
+    rival: "Score | None" = None
+    """The nearest layer that ties with the best one, or else the runner-up."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +93,7 @@ class Column:
     budget: int | None
     by_capacity: bool
     standings: list[Standing]
+    _leads: dict[tuple[Series, Series], Lead] = field(default_factory=dict, repr=False)
 
     @property
     def measure(self) -> str:
@@ -102,11 +105,16 @@ class Column:
 
     def lead(self, first: Standing, second: Standing) -> Lead:
         """Both must have a mean. Without an interval, the higher score ranks ahead."""
+        if (pair := (first.series, second.series)) not in self._leads:
+            self._leads[pair] = self._lead(first, second)
+        return self._leads[pair]
+
+    def _lead(self, first: Standing, second: Standing) -> Lead:
         a, b = self.samples[first.series], self.samples[second.series]
         seeds = len(shared_seeds(a, b))
         difference = capacity_difference if self.by_capacity else recall_difference
         estimate = difference(a, b) if seeds else None
-        if "at_chance" in first.flags and "at_chance" in second.flags:
+        if a.at_chance and b.at_chance:
             return Lead(estimate, seeds, 0)
         if estimate and estimate.low is not None:
             return Lead(estimate, seeds, estimate.side)
@@ -160,7 +168,7 @@ class Column:
             return Verdict("none", [], "no layer has a score that can be ranked")
         best, *rest = self.ranked
         name = best.series.label
-        if all("at_chance" in score.standing.flags for score in self.ranked):
+        if all(self.samples[score.series].at_chance for score in self.ranked):
             return Verdict("none", [], "nothing does better than chance")
         if not rest:
             return Verdict("none", [best], f"only {name} is ranked, so nothing is compared")
@@ -173,11 +181,12 @@ class Column:
         if tied:
             tie = f"no clear winner: {listed([s.series.label for s in (best, *tied)])} tie"
             level = not lead.estimate or not lead.estimate.mean
-            return Verdict("tie", [best, *tied], tie if level else f"{tie}; {ahead}")
+            return Verdict("tie", [best, *tied], tie if level else f"{tie}; {ahead}", rival)
         if all(lead.tested for lead in leads):
-            return Verdict("clear", [best], f"{ahead}, and is clearly ahead of every ranked layer")
-        why = "too few shared seeds" if lead.tested or lead.seeds != 1 else "one seed"
-        return Verdict("untested", [best], f"{ahead}, but {why} cannot show that this is real")
+            text = f"{ahead}, and is clearly ahead of every ranked layer"
+            return Verdict("clear", [best], text, rival)
+        why = "one seed" if all(lead.seeds == 1 for lead in leads) else "too few shared seeds"
+        return Verdict("untested", [best], f"{ahead}, but {why} cannot show that it is real", rival)
 
 
 class Entry(NamedTuple):
@@ -320,4 +329,5 @@ def _headings(panels: list[Panel], boards: Boards) -> tuple[str, list[str]]:
     for panel, own in zip(panels, parts, strict=True):
         rest = [part for part in own if part not in (*shared, DEFAULT)]
         names.append(", ".join([*_headings([panel], boards)[1], *rest]))
-    return ", ".join([listed([panel.key.task for panel in panels]), *shared]), names
+    prefix = panels[0].title.partition(panels[0].key.task)[0]
+    return ", ".join([prefix + listed([panel.key.task for panel in panels]), *shared]), names

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import memarch
 from benchmarks.synthetic_records import made_up_record
 from memarch import load_results
 from memarch.cli import main
@@ -63,6 +64,29 @@ def test_cells_can_be_chosen(run):
     fading = made_up_record("a", row=row, episodes=8)
     printed = run([fading, flat(0.5, "b")], "a", "b", "--where", "delay=64,256")
     assert "4KiB 1 8 0.100 0.500 -0.400" in printed
+
+
+def test_the_cells_where_two_layers_differ_are_marked(run, tmp_path):
+    def crossing(seed):
+        def row(cell):
+            gain = {0: 0.3, 256: -0.2}.get(cell["delay"], 0.001)
+            return {"accuracy": 0.5 + gain + (cell["delay"] in (0, 256)) * seed / 100}
+
+        return made_up_record(seed=seed, row=row, episodes=8)
+
+    printed = run([*map(crossing, range(3)), *seeds([0.5] * 3, "b")], "a", "b")
+    assert "of 20 cells A is clearly ahead in 4, and B in 4" in printed
+    assert "0 * +0.310 * +0.310 * +0.310 * +0.310 4 +0.001 +0.001" in printed
+    (whole,) = memarch.compare(tmp_path, "b", "a", where={"delay": [0, 4]}).itertuples()
+    assert (whole.cells, whole.cells_a_better, whole.cells_b_better) == (8, 0, 4)
+    cells = memarch.compare(tmp_path, "a", "b", cells=True)
+    assert cells.groupby("verdict").delay.agg(set).to_dict() == {
+        "a is better": {0},
+        "b is better": {256},
+        "no clear difference": {4, 16, 64},  # although every seed agrees on +0.001
+    }
+    lone = memarch.compare(tmp_path, "a", "b", where={"seed": 0}, cells=True)
+    assert set(lone.verdict) == {"one seed"}
 
 
 def test_variants_are_compared_one_by_one(run):

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.interval_coverage import coverage
+from benchmarks.interval_coverage import cell_errors, coverage
 from memarch.results.statistics import (
     bits_per_fact,
+    cell_p_values,
     difference_by_seed,
+    discoveries,
     halving_point,
     over_problems,
     over_seeds,
@@ -48,6 +50,22 @@ def test_seeds_that_tie_by_luck_give_no_verdict():
     differences[0, 3] = differences[1, 9] = 1 / 32
     mean, low, high = paired_difference(differences)
     assert low < 0 < mean < high
+
+
+def test_cells_get_paired_t_tests_and_benjamini_and_hochbergs_rule():
+    random = np.random.default_rng(0)
+    second = random.uniform(0.2, 0.4, (4, 60))
+    first = second + random.normal(np.linspace(0, 0.2, 60), 0.04, (4, 60))
+    p_values = cell_p_values(first, second, np.full(60, 10**9))
+    assert p_values == pytest.approx(stats.ttest_rel(first, second).pvalue)
+    expected = stats.false_discovery_control(p_values) <= 0.05
+    assert list(discoveries(p_values)) == list(expected)
+    assert 0 < expected.sum() < (p_values < 0.05).sum()
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_equal_layers_seldom_differ_in_any_cell(seeds):
+    assert cell_errors(seeds, gap=0, trials=300)[0] <= 0.05
 
 
 def test_seeds_disagree_only_beyond_sampling_noise():
