@@ -107,12 +107,15 @@ def compare(
     where: Mapping[str, Any] | None = None,
     variant_a: str | None = None,
     variant_b: str | None = None,
+    cells: bool = False,
 ) -> "DataFrame":
-    """The paired `difference` A − B at each budget, with `low`, `high` and a `verdict`."""
+    """The paired `difference` A − B and a `verdict`, at each budget or in each of its `cells`."""
     from memarch.results.comparison import compare_table
 
     a, b = (n if isinstance(n, str) else registry.name_of(n) for n in (layer_a, layer_b))
-    return compare_table(results, a, b, where=where, variant_a=variant_a, variant_b=variant_b)
+    return compare_table(
+        results, a, b, where=where, variant_a=variant_a, variant_b=variant_b, cells=cells
+    )
 
 
 def plot(results: "Results", x: str | None = None) -> "Figure":
