@@ -10,8 +10,9 @@ from memarch.files import write_atomically
 from memarch.report.terminal import Printer
 from memarch.results import atlas
 from memarch.results.leaderboard import Boards, leaderboards
-from memarch.results.panels import Panel, Row, Series, build_panels, grouped
+from memarch.results.panels import Panel, Row, Series, build_panels
 from memarch.results.records import Record, read_records
+from memarch.results.scorecard import rank_notes, scorecards
 from memarch.results.settings import TASK_CODE, Settings, changed, spell, without
 from memarch.results.table import results_table, write_csv
 from memarch.units import format_bytes
@@ -67,6 +68,22 @@ def place(directory: Path) -> None:
         printer.line(f"{PREVIEW} For the full placement:", "bold")
         for command in dict.fromkeys(_full_command(record, directory) for record in own):
             printer.line(f"  {command}")
+
+
+def write_atlas(directory: Path) -> None:
+    """The page and the table of the whole atlas."""
+    from memarch.report import dashboard
+
+    if (directory / "jobs").exists():
+        raise UsageError(
+            f"{directory} holds a run, whose report this would replace; choose another directory, "
+            f"or set that run among the published results with: memarch atlas {directory}"
+        )
+    records = atlas.read_atlas(atlas.shipped())
+    boards = leaderboards(map(_labelled, build_panels(records)))
+    write_csv(results_table(records), directory / "results.csv")
+    write_atomically(directory / "report.html", dashboard.render("atlas", records, boards))
+    Printer().line(f"wrote {directory}: report.html and results.csv")
 
 
 def peers_of(record: Record, published: Sequence[Record]) -> list[Record]:
@@ -136,25 +153,28 @@ def _cell(record: Record, row: Row) -> tuple[object, ...]:
 
 
 def _print_places(printer: Printer, boards: Boards, picked: Sequence[str]) -> None:
-    for panel, standings in boards.items():
-        for budget, group in grouped(standings, lambda s: s.series.budget).items():
-            own = [n for n, standing in enumerate(group) if standing.series.label in picked]
-            if not own:
-                continue
-            ranked = sum(standing.recall is not None for standing in group)
-            printer.line()
-            printer.line(f"{panel.title}; {format_bytes(budget)}, {ranked} layers ranked", "bold")
-            rows = [
-                [
-                    "→" if n in own else "",
-                    str(n + 1) if standing.recall else "",
-                    *(standing.entries()[name].text for name in SHOWN),
-                ]
-                for n, standing in enumerate(group)
-                if n < LEADERS or min(abs(n - place) for place in own) <= NEIGHBOURS
+    columns = [column for card in scorecards(boards) for column in card.columns]
+    for column in columns:
+        scores = [score for score in column.scores if score.series.budget == column.budget]
+        if not (own := [n for n, score in enumerate(scores) if score.series.label in picked]):
+            continue
+        budget, shown = format_bytes(column.budget), [*SHOWN]
+        shown[-1:-1] = ["capacity"] * column.by_capacity
+        printer.line()
+        printer.line(f"{column.panel.title}; {budget}, {len(column.ranked)} layers ranked", "bold")
+        rows = [
+            [
+                "→" * (n in own),
+                score.place,
+                *(score.standing.entries()[name].text for name in shown),
             ]
-            printer.table(["", "rank", *SHOWN], [rows])
+            for n, score in enumerate(scores)
+            if n < LEADERS or min(abs(n - place) for place in own) <= NEIGHBOURS
+        ]
+        printer.table(["", "rank", *shown], [rows])
     printer.line()
     printer.line(
         "recall: mean over the cells [95% interval over seeds]; flags as in report.html", "dim"
     )
+    for note in rank_notes(columns):
+        printer.line(note, "dim")

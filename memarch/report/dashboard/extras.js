@@ -1,63 +1,75 @@
-// The notes, tables and charts that records add to a panel.
+// The notes, tables and charts that records add, and the results that are not ok.
 
-const cellText = (value) =>
-  value === null ? "-" : typeof value === "number" && !Number.isInteger(value) ? String(rounded(value)) : String(value);
+const valueText = (value) => (value === null ? "-" : typeof value === "number" && !Number.isInteger(value) ? digits(value, 4) : value);
 
-function extraPlot({ kind, x, y, lines }) {
-  const named = kind === "bar" || lines.some((line) => line.points.some((p) => typeof p.x !== "number"));
-  const traces = lines.map(({ label, points, slot }) => {
-    const colour = report.colours[slot % report.colours.length];
-    const stops = named ? points : [...points].sort((a, b) => a.x - b.x);
-    const hover = (p) => [
-      label, `${x} ${p.x}`, `${y} ${cellText(p.y)}${p.interval.length ? ` [${p.interval.map(cellText).join(", ")}]` : ""}`,
-      ...(p.jobs ? [`mean of ${p.jobs} jobs`] : []),
-    ].map(asText).join("<br>");
-    const style = kind === "bar" ? { type: "bar" } : {
-      mode: stops.length > 24 ? "lines" : "lines+markers",
-      line: { color: colour, width: 1.6, dash: slot < report.colours.length ? "solid" : "dot" },
-    };
-    return {
-      ...style, meta: { label }, name: asText(shortened(label, 60)), marker: { color: colour },
-      x: stops.map((p) => (named ? asText(p.x) : p.x)), y: stops.map((p) => p.y),
-      error_y: stops.some((p) => p.interval.length)
-        ? errorBars(stops.map((p) => [p.y, ...p.interval]), kind === "bar" ? "#333" : colour) : {},
-      hovertext: stops.map(hover), hoverinfo: "text",
-    };
+// A line or a row that bears a layer's name follows the chosen layers and budget, and takes that layer's style.
+function ownersOf(label) {
+  const owners = view.panel.owners.find(([own]) => own === label)?.[1].map((index) => view.panel.series[index]);
+  return owners?.filter((series) => atBudget(series) && view.styles.has(series.label));
+}
+
+function extraLines(extra) {
+  const { palette } = report.styles, kept = extra.lines.filter(({ label }) => ownersOf(label)?.length !== 0);
+  const own = kept.map(({ label }) => ownersOf(label) && styleOf(ownersOf(label)[0]));
+  const free = palette.filter(({ colour }) => !own.some((style) => style?.colour === colour));
+  return kept.map(({ label, points }, i) => {
+    const earlier = own.slice(0, i).filter((style) => style?.colour === own[i]?.colour).length;
+    const again = own[i] && earlier && !isPale(own[i]) && { ...own[i], dash: [earlier, earlier], marker: palette[(earlier + 4) % palette.length].marker };
+    return { name: label, points, style: again || (own[i] ?? free[earlier] ?? palette[i % palette.length]) };
   });
-  const few = unique(traces.flatMap((trace) => trace.x));
-  const xaxis = { title: { text: asText(x) }, automargin: true, type: named ? "category" : "linear" };
-  if (!named && few.length <= 10) xaxis.tickvals = few;
-  const layout = { ...layoutFor("", xaxis, y), margin: { l: 52, r: 14, t: 10, b: 46 }, showlegend: true };
-  layout.legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom", font: { size: 11 } };
-  layout.yaxis.zeroline = true;
-  return { traces, layout };
 }
 
-function extraTable({ columns, rows }) {
-  const row = (tag, values) => element("tr", {}, ...values.map((value) => element(tag, {}, cellText(value))));
-  const body = element("tbody", {}, ...rows.map((values) => row("td", values)));
-  return element("div", { className: "scroll" }, element("table", {}, element("thead", {}, row("th", columns)), body));
+function extraPlot(extra, index, width) {
+  const given = extraLines(extra), all = given.flatMap((line) => line.points), bars = extra.kind === "bar";
+  if (!given.length) return null;
+  const names = bars || all.some((point) => typeof point.x !== "number"), xs = unique(all.map((point) => point.x));
+  const x = names
+    ? { title: extra.x, scale: "names", ticks: xs.map((value, i) => [i, String(value)]), limits: [-0.5, xs.length - 0.5], place: (value) => xs.indexOf(value) }
+    : linearAxis(extra.x, xs);
+  if (!names && xs.length <= 10) x.ticks = xs.sort((a, b) => a - b).map((value) => [value, String(valueText(value))]);
+  const y = linearAxis(extra.y, all.flatMap((point) => [point.y ?? 0, ...point.interval]));
+  const lines = given.map((line) => {
+    const points = line.points.map((point) => {
+      const beside = bars ? given.filter((other) => other.points.some((each) => each.x === point.x)) : [line];
+      const shift = bars ? (beside.indexOf(line) - (beside.length - 1) / 2) * (0.8 / crowd(given)) : 0;
+      return { ...point, at: point.x, x: x.place(point.x) + shift, low: point.interval[0], high: point.interval[1] };
+    });
+    return { ...line, joined: !bars, bars: bars && 0.76 / crowd(given), points: points.sort((a, b) => a.x - b.x) };
+  });
+  const row = (line, { y: value, interval, jobs }) =>
+    [line.style, line.name, `${valueText(value)}${interval.length ? ` [${interval.map(valueText).join(", ")}]` : ""}${jobs ? `, mean of ${jobs} jobs` : ""}`];
+  const lit = lines.some((line) => !isPale(line.style)) ? lines.filter((line) => !isPale(line.style)) : lines;
+  const stops = xs.map((at) => ({
+    x: x.place(at), title: `${extra.x} ${at}`,
+    rows: () => lit.flatMap((line) => line.points.filter((point) => point.at === at).map((point) => row(line, point))),
+  })).sort((a, b) => a.x - b.x);
+  const legend = [...lit.map(({ style, name }) => [style, name]), ...(lit.length < lines.length ? [[report.styles.pale, counted(lines.length - lit.length, "other")]] : [])];
+  const about = { title: extra.title, legend, caption: extra.text, file: [extra.title] };
+  return html("article", { style: `width:${width}px` }, plot(`extra-${index}`, about, { width, x, y, lines, stops }), legendOf(legend), note(extra.text));
 }
 
-// A line that bears a layer's name follows the filters, and takes the layer's colour if all can.
-function filtered(view, extra) {
-  if (!extra.lines) return extra;
-  const among = (all, label) => all.some((series) => series.label === label);
-  const kept = extra.lines.filter(({ label }) => among(view.visible, label) || !among(view.panel.series, label));
-  const lit = kept.every(({ label }) => view.highlighted.has(label));
-  return { ...extra, lines: kept.map((line, i) => ({ ...line, slot: lit ? view.highlighted.get(line.label) : i })) };
+// The most lines that share one x.
+const crowd = (lines) => Math.max(...[...Map.groupBy(lines.flatMap((line) => line.points), (point) => point.x).values()].map((own) => own.length));
+
+function extraText({ title, text, columns, rows }) {
+  const kept = rows?.filter((row) => ownersOf(row[0])?.length !== 0);
+  if (kept?.length === 0) return null;
+  const row = (tag, values) => html("tr", {}, values.map((value) => html(tag, {}, valueText(value))));
+  return html("article", { class: "whole" }, html("h3", {}, title),
+    kept && html("div", { class: "scroll tall", tabindex: 0, role: "group", "aria-label": title },
+      html("table", {}, html("thead", {}, row("th", columns)), html("tbody", {}, kept.map((values) => row("td", values))))),
+    html("p", { class: kept ? "note" : null }, text));
 }
 
-function drawExtras(id, extras) {
-  const holder = byId(id), shown = extras.filter(({ lines }) => lines?.length !== 0);
-  for (const plot of holder.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
-  holder.replaceChildren(...shown.map((extra) => element(
-    "article", { className: extra.lines ? "" : "wide" },
-    element("h3", {}, extra.title),
-    extra.lines ? element("div", { className: "plot" }) : extra.rows ? extraTable(extra) : "",
-    element("p", { className: extra.kind === "note" ? "" : "note" }, extra.text),
-  )));
-  holder.parentElement.hidden = !shown.length;
-  return shown.flatMap((extra, i) =>
-    (extra.lines ? [drawPlot(holder.children[i].querySelector(".plot"), extraPlot(extra))] : []));
+function drawExtras() {
+  const { extras } = view.panel, width = plotWidth(extras.filter((extra) => extra.lines).length);
+  const articles = [
+    ...extras.map((extra, i) => extra.lines && extraPlot(extra, i, width)), ...extras.map((extra) => !extra.lines && extraText(extra)),
+  ].filter(Boolean);
+  fill("extras", articles.length > 0 && [heading("Details"), html("div", { class: "plots" }, articles)]);
+}
+
+function drawProblems() {
+  const lines = drawnSeries().filter(atBudget).flatMap((series) => series.problems.map((text) => html("li", {}, html("b", {}, series.name), `: ${text}`)));
+  fill("problems", lines.length > 0 && [heading("Results that are not ok"), html("ul", {}, lines)]);
 }

@@ -1,0 +1,180 @@
+"""The page's opening, in words: what was measured, who wins, how sure that is, and at what cost."""
+
+from collections.abc import Sequence
+
+from memarch.report.dashboard.guide import guide_of, has_layers
+from memarch.results.costs import cost_named
+from memarch.results.leaderboard import FLAGS, over_problems_text
+from memarch.results.panels import holds_bytes
+from memarch.results.scorecard import Column, Score, listed
+from memarch.units import format_bytes
+
+QUOTED_COSTS = ("write_flops", "parameters", "prompt_tokens", "completion_tokens")
+
+
+def answers(column: Column, budgets: Sequence[Column]) -> dict[str, str | list[str]]:
+    """`budgets` has the same task at every budget. Each answer opens with its gist."""
+    return {
+        "kind": column.verdict.kind,
+        "headline": _headline(column),
+        "measured": _measured(column),
+        "wins": _wins(column, budgets),
+        "sure": _sure(column),
+        "cost": _cost(column),
+    }
+
+
+def _names(scores: Sequence[Score]) -> str:
+    return listed([s.series.label + " (a stand-in)" * s.series.stand_in for s in scores])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _noun(column: Column) -> str:
+    return "layer" if has_layers(column.panel) else "method"
+
+
+def _outcome(column: Column) -> str:
+    kind, leaders, *_ = column.verdict
+    if kind == "none":
+        if leaders:
+            return f"only {_names(leaders)} is ranked"
+        return "nothing beats chance" if column.ranked else "nothing can be ranked"
+    if kind == "tie":
+        return f"{_names(leaders)} tie for first"
+    return f"{_names(leaders)} {'wins' if kind == 'clear' else 'scores highest'}"
+
+
+def _headline(column: Column) -> str:
+    at = f" at {format_bytes(column.budget)}" if column.budget else ""
+    return f"On {column.name}{at}, {_outcome(column)}"
+
+
+def _measured(column: Column) -> str:
+    panel, noun = column.panel, _noun(column)
+    own = [score for score in column.scores if score.series.budget == column.budget]
+    if not own:
+        return "Nothing ran on this task at this budget."
+    counts = sorted({score.standing.planned_seeds for score in own})
+    seeds = f"{counts[0]} to " * (len(counts) > 1) + _counted(counts[-1], "seed")
+    verb = ("was" if len(own) == 1 else "were") + (" trained" if has_layers(panel) else " run")
+    held = f", each with at most {format_bytes(column.budget)} of memory" * bool(column.budget)
+    score = {
+        "capacity": "Capacity is the number of facts at which recall is half-way down to chance",
+        "recall": "Recall is the share of right answers",
+        "score": "The score runs from 0 to 1",
+    }[column.measure]
+    if not column.by_capacity and len(panel.shared_cells) > 1:
+        axes = listed(panel.varied_axes) if panel.varied_axes else "the task"
+        score += f", averaged over {len(panel.shared_cells)} settings of {axes}"
+    return (
+        f"{_counted(len(own), noun)} {verb} on {seeds}{held}. Each {guide_of(panel).asks}. {score}."
+    )
+
+
+def _value(column: Column, score: Score) -> str:
+    return score.text.partition(" [")[0] + " facts" * column.by_capacity
+
+
+def _wins(column: Column, budgets: Sequence[Column]) -> list[str]:
+    kind, leaders, _, rival = column.verdict
+    said = []
+    if not column.ranked:
+        said.append(f"No {_noun(column)} has a whole set of scores here.")
+    elif kind == "tie":
+        values = dict.fromkeys(_value(column, score) for score in (leaders[0], leaders[-1]))
+        span = (" and " if len(leaders) == 2 else " down to ").join(values)
+        said.append(f"{_names(leaders)} share first place, with {span}.")
+    elif leaders:
+        said.append(f"{_names(leaders)} scores {_value(column, leaders[0])}.")
+    else:
+        said.append("None does better than a blind guess.")
+    if rival and (rest := [score for score in column.ranked if score not in leaders]):
+        said.append(f"Next is {_names(rest[:1])}, with {_value(column, rest[0])}.")
+    free = [s for s in column.scores if s.estimate and s.series.budget != column.budget]
+    if free:
+        best, used = free[0], format_bytes(free[0].standing.bytes)
+        said.append(f"With no budget, {_names([best])} reaches {_value(column, best)} in {used}.")
+    others = [other for other in budgets if other is not column and len(other.ranked) > 1]
+    alike = [other for other in others if _leaders(other) == _leaders(column)]
+    if alike:
+        said.append(f"The same holds at {listed([format_bytes(c.budget) for c in alike])}.")
+    said += [f"At {format_bytes(c.budget)}, {_outcome(c)}." for c in others if c not in alike]
+    return said
+
+
+def _leaders(column: Column) -> tuple[str, set[str]]:
+    return column.verdict.kind, {score.series.label for score in column.verdict.leaders}
+
+
+def _sure(column: Column) -> list[str]:
+    _, leaders, _, rival = column.verdict
+    said = _about_lead(column, leaders[0], rival) if rival else ["There is no lead to test."]
+    for flag, (_, meaning) in FLAGS.items():
+        flagged = [score for score in leaders if flag in score.standing.flags]
+        if flagged and flag not in ("extrapolated", "stand_in"):
+            said.append(f"Mind the flag on {_names(flagged)}: {meaning.partition(';')[0]}.")
+    if unranked := [s for s in column.scores if not s.rank and s.series.budget == column.budget]:
+        said.append(f"Not ranked, for want of scores: {_names(unranked)}.")
+    return said
+
+
+def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
+    kind, leaders, *_ = column.verdict
+    lead, name = column.lead(best.standing, rival.standing), best.series.label
+    if lead.estimate is None:
+        return ["Not yet known.", f"{name} and {rival.series.label} share no seed."]
+    gap = f"{name} against {rival.series.label} is {column.lead_text(lead.estimate)}"
+    zero = "×1" if column.by_capacity else "zero"
+    over = f"over {lead.seeds} paired seeds"
+    if lead.seeds == 1:
+        points = (best.series.points[cell] for cell in column.panel.shared_cells)
+        over = over_problems_text(points) or "over one seed's test episodes"
+    if kind == "untested":
+        interval = f", a 95% interval {over}" * (lead.estimate.low is not None)
+        again = "seed=0,1,2" if holds_bytes(column.panel) else "more seeds"
+        advice = f"Another run could differ: run them all on {again} to test the lead."
+        return ["Not yet known.", f"{gap}{interval}.", advice]
+    if kind == "clear":
+        rest = ", as does that against each of the rest" * (len(column.ranked) > 2)
+        return ["The lead is real.", f"{gap}: the 95% interval {over} excludes {zero}{rest}."]
+    why = "." if lead.estimate.low is None else f": the 95% interval {over} includes {zero}."
+    why = ", but both are at chance." if lead.estimate.side else why
+    said = [
+        "The gap between them may be luck." if lead.estimate.mean else "They are level.",
+        gap + why,
+    ]
+    rest_ = [score for score in column.ranked if score not in leaders]
+    leads = [column.lead(a.standing, b.standing) for a in leaders for b in rest_]
+    if leads and all(each.tested and each.side > 0 for each in leads):
+        who = "Both" if len(leaders) == 2 else f"All {len(leaders)}"
+        whom = _names(rest_) if len(rest_) == 1 else f"the other {len(rest_)}"
+        said.append(f"{who} are clearly ahead of {whom}.")
+    return said
+
+
+def _cost(column: Column) -> list[str]:
+    """The first cost that the leaders have is set against the field's."""
+    leaders = column.verdict.leaders
+    names = [name for name in QUOTED_COSTS if all(name in score.costs for score in leaders)]
+    if not leaders or not names:
+        return ["No cost was recorded." if leaders else "There is no winner to cost."]
+    name, cost = names[0], cost_named(names[0])
+    field = sorted((s for s in column.ranked if name in s.costs), key=lambda s: s.costs[name])
+    cheapest = min(leaders, key=lambda score: score.costs[name])
+    own, label = cheapest.costs[name], cheapest.series.label
+    said = [f"{label} takes {cost.text(own)} {cost.title}."]
+    if len(leaders) > 1:
+        dearest = max(leaders, key=lambda score: score.costs[name])
+        if dearest.costs[name] > own:
+            most = f"{dearest.series.label} takes {cost.text(dearest.costs[name])}"
+            said.append(f"That is the least of those that tie; {most}.")
+    if len(field) > len(leaders):
+        least, most = (
+            f"{cost.text(s.costs[name])} ({s.series.label})" for s in (field[0], field[-1])
+        )
+        said.append(f"The ranked {_noun(column)}s take from {least} to {most}.")
+    rest = [f"{cost_named(n).text(cheapest.costs[n])} {cost_named(n).title}" for n in names[1:]]
+    return said + [f"{label} has {listed(rest)}."] if rest else said

@@ -1,0 +1,116 @@
+// Any two layers: the paired verdict, the same pair elsewhere, and the cells in which they differ.
+
+// The address names a series, and so a budget. At another budget its layer stands in.
+function pairOf(column) {
+  const scores = [...column.scores].sort((a, b) => !a.rank - !b.rank);
+  const wanted = (key) => {
+    const series = view.problem.tasks.flatMap((task) => report.panels[task.panel].series).find((each) => each.name === address.get(key));
+    return series && counterpart(series, view.task, column);
+  };
+  let [first, second] = ["a", "b"].map(wanted);
+  const usual = [...scores.filter((score) => [...view.chosen, ...report.picked].includes(seriesOf(score).label)), ...scores];
+  first ??= usual.find((score) => score !== second);
+  second ??= usual.find((score) => score !== first);
+  return [first, second];
+}
+
+function counterpart(series, task, column) {
+  return column.scores.find((score) => seriesOf(score, task).label === series.label && seriesOf(score, task).unbounded === series.unbounded);
+}
+
+function verdictOf(task, column, first, second) {
+  const lacking = [first, second].find((score) => !score.estimate), lead = leadOf(column, first, second);
+  if (lacking) return { text: `no verdict: ${seriesOf(lacking, task).label} has no rank (${lacking.text.replaceAll("_", " ")})` };
+  if (!lead) return { text: "choose two that differ" };
+  if (!lead.estimate) return { text: "no verdict: they share no seed" };
+  if (first.atChance && second.atChance) return { lead, text: "both at chance" };
+  if (lead.estimate[1] === null) return { lead, text: "no verdict: there is no interval" };
+  const text = lead.side ? `${seriesOf(lead.side > 0 ? first : second, task).label} is better` : "no clear difference";
+  return { lead, clear: lead.tested && lead.side, text: lead.tested ? text : `${text} (for seed ${lead.seeds[0]} only)` };
+}
+
+function intervalPicture(lead, first, second, width) {
+  const ratio = view.task.measure === "capacity", [a, b] = [first, second].map((score) => new Map(score.bySeed));
+  const gaps = lead.seeds.map((seed) => (ratio ? Math.log1p(a.get(seed)) - Math.log1p(b.get(seed)) : a.get(seed) - b.get(seed)));
+  const [middle, low, high] = lead.estimate, reach = 1.15 * Math.max(...[...gaps, low ?? 0, high ?? 0].map(Math.abs), 0.005);
+  const x = (gap) => (width / 2) * (1 + gap / reach), small = { "font-size": 11, fill: MUTED }, room = width / 2 - 44;
+  return picture(width, 74,
+    svg("path", { d: `M0 52H${width}`, stroke: RULE }), svg("path", { d: `M${x(0)} 4V56`, stroke: MUTED, "stroke-dasharray": "3 3" }),
+    low !== null && svg("rect", { x: x(low), y: 15, width: Math.max(x(high) - x(low), 1), height: 10, rx: 5, fill: "#9fb3c8" }),
+    svg("circle", { cx: x(middle), cy: 20, r: 5, fill: INK }),
+    gaps.map((gap) => svg("circle", { cx: x(gap), cy: 40, r: 3, fill: "none", stroke: INK })),
+    words(x(0), 69, ratio ? "×1" : "0", { ...small, "text-anchor": "middle" }),
+    words(0, 69, `← ${shortened(`${seriesOf(second).label} ahead`, room, 11)}`, small),
+    words(width, 69, `${shortened(`${seriesOf(first).label} ahead`, room, 11)} →`, { ...small, "text-anchor": "end" }));
+}
+
+function elsewhere(a, b) {
+  const rows = view.problem.tasks.flatMap((task) => task.columns.flatMap((column, i) => {
+    const pair = [a, b].map((series) => counterpart(series, task, column));
+    if (pair.includes(undefined) || column === view.column || (a.unbounded && b.unbounded && i !== view.budgetIndex)) return [];
+    const { lead, text } = verdictOf(task, column, ...pair);
+    const where = [view.problem.tasks.length > 1 && task.name, view.panel.sized && view.problem.budgets[i].text].filter(Boolean).join(", ");
+    return [html("tr", {}, html("th", { scope: "row" }, where), html("td", { class: "number" }, lead && leadText(lead, task).split(" [")[0]), html("td", {}, text))];
+  }));
+  return rows.length > 0 && html("table", { class: "plain", id: "elsewhere" }, html("caption", {}, "The same pair elsewhere"), rows);
+}
+
+function pairCosts(first, second) {
+  const costs = view.task.costs.filter(({ name }) => first.costs[name] && second.costs[name] &&
+    (["bytes", ...report.mainCosts].includes(name) || name.endsWith("_tokens")));
+  const row = (title, cell) => html("tr", {}, html("th", { scope: "row" }, title), [first, second].map((score) => html("td", { class: "number" }, cell(score))));
+  const flagged = [first, second].some((score) => seriesOf(score).flags.length);
+  return html("table", { class: "plain" }, html("tr", {}, html("td"), ["A", "B"].map((side) => html("th", { class: "number" }, side))),
+    row(view.task.measure, (score) => score.text.split(" [")[0].replaceAll("_", " ")),
+    costs.map(({ name, title }) => row(title, (score) => score.costs[name][1])), flagged && row("flags", (score) => flagChips(seriesOf(score).flags)));
+}
+
+function differenceMap(lead, a, b, room) {
+  const { panel, budget } = view, cells = cellDifferences(a, b, lead.seeds), gap = (cell) => cell.first - cell.second;
+  const reach = Math.max(0.1, Math.ceil(10 * Math.max(...cells.map((cell) => Math.abs(gap(cell))))) / 10);
+  const scale = { colours: DIVERGING, low: -reach, high: reach, ends: [`${signed(-reach, 1)}, B ahead`, "0", `A ahead, ${signed(reach, 1)}`] };
+  const cell = (n) => {
+    const own = cells[panel.shared.indexOf(n)];
+    const hint = `A ${fixed(own.first, 3)}, B ${fixed(own.second, 3)}${own.p === null ? "" : `, p = ${digits(own.p, 2)}`}`;
+    return { value: gap(own), text: signed(gap(own), 2), hint, strong: own.clear, faint: !own.clear };
+  };
+  const won = (sign) => cells.filter((each) => each.clear && Math.sign(gap(each)) === sign).length;
+  const subtitle = lead.seeds.length < 2 ? "With one seed, no cell can be tested."
+    : won(1) + won(-1) ? `Of ${cells.length} cells, A is clearly ahead in ${won(1)} and B in ${won(-1)}.`
+      : `None of the ${cells.length} cells shows a clear difference.`;
+  const caption = "An outlined cell differs clearly, allowing for the number of cells: on average at most 5% of the outlines are false. Few seeds find only large differences.";
+  const about = {
+    title: `Where they differ: ${panel.scoreTitle} of A minus B`, subtitle, caption: `A is ${a.name}, and B is ${b.name}. ${caption}`,
+    file: [a.label, "minus", b.label, panel.sized && budget.text],
+  };
+  return html("div", {}, figure("difference", about, heatMaps([{ cell }], panel.shared, scale, room, 46)), lead.seeds.length > 1 && note(caption));
+}
+
+function drawCompare() {
+  const { task, column, panel } = view;
+  if (column.scores.length < 2) return fill("compare");
+  const [first, second] = pairOf(column), [a, b] = [first, second].map((score) => seriesOf(score));
+  const select = (id, title, own, choose) => choice(id, title, column.scores.map((score) => legendName(seriesOf(score))),
+    column.scores.indexOf(own), (i) => change({ a: a.name, b: b.name, [choose]: seriesOf(column.scores[i]).name }));
+  const { lead, clear, text } = verdictOf(task, column, first, second);
+  const whole = byId("answer").clientWidth, beside = whole >= 1080, side = beside ? 440 : Math.floor((whole - GAP) / (whole < 640 ? 1 : 2));
+  const over = lead && (lead.seeds.length > 1 ? `over ${lead.seeds.length} paired seeds, each shown as a ring` : "over one seed's test episodes");
+  fill("compare",
+    heading(`Compare two ${panel.noun}s`, select("first", "A", first, "a"), select("second", "B", second, "b")),
+    html("div", { class: beside ? "pair beside" : "pair" },
+      html("div", { class: "summary" },
+        html("div", {},
+          html("p", { id: "verdict", class: clear ? "verdict clear" : "verdict" }, text),
+          lead && [
+            html("p", { id: "lead" }, `${capital(task.measure)} of A ${lead.recall ? "over" : "minus"} B: `, html("b", {}, leadText(lead))),
+            intervalPicture(lead, first, second, side),
+            note(lead.estimate[1] !== null && `The bar is the 95% interval ${over}. `,
+              lead.recall && `Mean recall of A minus B: ${withInterval(lead.recall, (gap) => signed(gap))}. `,
+              a.unbounded !== b.unbounded && "The bytes are not equal: one of them has no budget."),
+          ],
+          !(first.estimate && second.estimate) && note("memarch compare can pair them on the seeds and cells that both have.")),
+        html("div", {}, pairCosts(first, second))),
+      html("div", { class: "detail" },
+        lead && panel.shared.length > 1 && differenceMap(lead, a, b, beside ? whole - side - 2 * GAP : whole),
+        first !== second && elsewhere(a, b))));
+}
