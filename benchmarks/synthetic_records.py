@@ -3,16 +3,27 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from memarch.results.records import Record, write_record
+from memarch.results import extras
+from memarch.results.records import Record
+from memarch.tasks import headlines
 from memarch.version import PROTOCOL_VERSION
 
 GRID = {"delay": [0, 4, 16, 64, 256], "interference": [0, 8, 24, 56]}
+MAIN_GRIDS: dict[str, dict[str, list[Any]]] = {
+    "forgetting": {"delay": [2**n for n in range(11)], "interference": [0, 1, 2, 4, 8]},
+    "recall": {
+        "delay": [0, 16, 256, 4096, 16384],
+        "interference": [2**n - 8 for n in range(3, 12)],
+    },
+    "real_text": {"delay": [4, 16, 64, 256], "interference": [0, 1, 4, 16]},
+    "state_tracking": {"length": [16, 32, 48, 64, 96, 128]},
+}
 CHANCE, QUERIES = 1 / 64, 32
 FAMILIES = ("attention", "recurrent", "gradient", "lookup", "hybrid")
 
@@ -95,7 +106,46 @@ def made_up_record(
     )
 
 
-def write_sweep(directory: Path, layers: int, budgets: int, seeds: int, **options: Any) -> None:
-    for layer, power, seed in itertools.product(range(layers), range(budgets), range(seeds)):
-        record = made_up_record(f"layer_{layer:02}", 1024 * 2**power, seed, **options)
-        write_record(directory, record)
+def main_task_record(task: str, layer: str, budget: int, seed: int) -> Record:
+    """With the cells, headline, costs and diagnostics that a job of that task has."""
+    talent, cost = np.random.default_rng([*f"{task} {layer}".encode()]).lognormal(0, 0.6, 2)
+    random = np.random.default_rng([*f"{task} {layer} {budget} {seed}".encode()])
+    reach = talent * random.normal(1, 0.04) * (budget / 16) ** 0.75
+
+    def row(cell: dict[str, Any]) -> dict[str, Any]:
+        delay, interference = cell.get("delay", 0), cell.get("interference", 0)
+        load = {"recall": 8 + interference, "state_tracking": cell.get("length", 0)}.get(
+            task, delay + 4 * interference
+        )
+        scores = random.binomial(2, CHANCE + (1 - CHANCE) / (1 + (load / reach) ** 2), 128) / 2
+        beyond = delay > 256 or cell.get("length", 0) > 32
+        return {
+            "accuracy": round(float(scores.mean()), 6),
+            "episodes": scores.tolist(),
+            "queries": 256,
+            "extrapolated": beyond,
+            "ranked": {"recall": not beyond, "state_tracking": beyond}.get(task, True),
+            "parameters": round(cost * budget),
+            **{f"{use}_flops": round(5 * cost * budget) for use in ("read", "write")},
+            **{f"{use}_seconds": random.uniform(1e-5, 1e-3) for use in ("read", "write")},
+            **{f"error_{kind}": random.integers(9) / 256 for kind in ("stale", "neither")},
+            **({"stored_facts": load} if task == "recall" else {}),
+        }
+
+    record = made_up_record(layer, budget, seed, grid=MAIN_GRIDS[task], row=row, task=task)
+    headline = {"recall": headlines.capacity, "forgetting": headlines.half_life}.get(task)
+    figures = headline(record.rows) if headline else {}
+    sizes = {f"{layer} budget={budget}": enumerate(random.normal(talent, 0.1, 640).round(2))}
+    return replace(
+        record,
+        rows=[row | figures for row in record.rows],
+        extras=[extras.chart("Write size", sizes, x="position", y="size")] if cost > 1 else [],
+    )
+
+
+def atlas_sized(layers: int, budgets: int, seeds: int) -> Iterator[Record]:
+    """Every main task, for each layer, budget and seed."""
+    for task, layer, power, seed in itertools.product(
+        MAIN_GRIDS, *map(range, (layers, budgets, seeds))
+    ):
+        yield main_task_record(task, f"layer_{layer:02}", 1024 * 4**power, seed)

@@ -21,12 +21,12 @@ JOB_COLUMNS = (
     *("task", "format", "update", "layer", "family", "variant", "protocol", "protocol_version"),
     *("budget_bytes", "state_dtype", "seed", "device"),
 )
-AXES = ("corrections", "asked", "edit_steps", "delay", "interference")
+AXES = ("corrections", "asked", "edit_steps", "length", "delay", "interference")
 ROW_COLUMNS = (
     *("status", "accuracy", "queries", "state_bytes", "store_bytes", "size", "shape", "lr"),
     *("flags", "chance", "no_memory", "read_flops", "write_flops", "reason"),
     *("ranked", "stored_facts", "capacity", "capacity_bound", "half_life", "half_life_bound"),
-    "parameters",
+    *("parameters", "extrapolated"),
 )
 TEXT = ("shape", "flags", "reason", "capacity_bound", "half_life_bound")
 DECIMALS = 4

@@ -62,6 +62,7 @@ def merged(extras: Iterable[Extra]) -> list[Extra]:
     """In order of first appearance. What several records repeat exactly is shown once."""
     groups: dict[tuple[Any, ...], list[Extra]] = {}
     for extra in extras:
+        extra = extra | {"title": extra["title"].removesuffix(", ")}  # as older diagnostics end
         key = (extra["kind"], extra["title"], extra.get("x"), extra.get("y"))
         groups.setdefault((*key, *extra.get("columns", ())), []).append(extra)
     return [_joined(group) for group in groups.values()]

@@ -59,8 +59,10 @@ def _measured(column: Column) -> str:
         return "Nothing ran on this task at this budget."
     counts = sorted({score.standing.planned_seeds for score in own})
     seeds = f"{counts[0]} to " * (len(counts) > 1) + _counted(counts[-1], "seed")
+    free = len(column.scores) - len(own)
+    more = f", and {free} with no limit for reference" * bool(free)
     verb = ("was" if len(own) == 1 else "were") + (" trained" if has_layers(panel) else " run")
-    held = f", each with at most {format_bytes(column.budget)} of memory" * bool(column.budget)
+    held = f" with at most {format_bytes(column.budget)} of memory" * bool(column.budget)
     score = {
         "capacity": "Capacity is the number of facts at which recall is half-way down to chance",
         "recall": "Recall is the share of right answers",
@@ -68,10 +70,8 @@ def _measured(column: Column) -> str:
     }[column.measure]
     if not column.by_capacity and len(panel.shared_cells) > 1:
         axes = listed(panel.varied_axes) if panel.varied_axes else "the task"
-        score += f", averaged over {len(panel.shared_cells)} settings of {axes}"
-    return (
-        f"{_counted(len(own), noun)} {verb} on {seeds}{held}. Each {guide_of(panel).asks}. {score}."
-    )
+        score += f", averaged over {len(panel.shared_cells)} cells, or settings of {axes}"
+    return f"{_counted(len(own), noun)} {verb} on {seeds}{held}{more}. Each {guide_of(panel).asks}. {score}."
 
 
 def _value(column: Column, score: Score) -> str:
@@ -93,15 +93,16 @@ def _wins(column: Column, budgets: Sequence[Column]) -> list[str]:
         said.append("None does better than a blind guess.")
     if rival and (rest := [score for score in column.ranked if score not in leaders]):
         said.append(f"Next is {_names(rest[:1])}, with {_value(column, rest[0])}.")
-    free = [s for s in column.scores if s.estimate and s.series.budget != column.budget]
-    if free:
-        best, used = free[0], format_bytes(free[0].standing.bytes)
-        said.append(f"With no budget, {_names([best])} reaches {_value(column, best)} in {used}.")
     others = [other for other in budgets if other is not column and len(other.ranked) > 1]
     alike = [other for other in others if _leaders(other) == _leaders(column)]
     if alike:
-        said.append(f"The same holds at {listed([format_bytes(c.budget) for c in alike])}.")
+        said.append(
+            f"First place is the same at {listed([format_bytes(c.budget) for c in alike])}."
+        )
     said += [f"At {format_bytes(c.budget)}, {_outcome(c)}." for c in others if c not in alike]
+    if free := [s for s in column.scores if s.estimate and s.series.budget != column.budget]:
+        best, used = free[0], format_bytes(free[0].standing.bytes)
+        said.append(f"With no budget, {_names([best])} reaches {_value(column, best)} in {used}.")
     return said
 
 
@@ -126,7 +127,7 @@ def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
     lead, name = column.lead(best.standing, rival.standing), best.series.label
     if lead.estimate is None:
         return ["Not yet known.", f"{name} and {rival.series.label} share no seed."]
-    gap = f"{name} against {rival.series.label} is {column.lead_text(lead.estimate)}"
+    gap = f"{name} against {rival.series.label} is {column.lead_text(lead.estimate).replace('-', '−')}"
     zero = "×1" if column.by_capacity else "zero"
     over = f"over {lead.seeds} paired seeds"
     if lead.seeds == 1:
@@ -177,4 +178,4 @@ def _cost(column: Column) -> list[str]:
         )
         said.append(f"The ranked {_noun(column)}s take from {least} to {most}.")
     rest = [f"{cost_named(n).text(cheapest.costs[n])} {cost_named(n).title}" for n in names[1:]]
-    return said + [f"{label} has {listed(rest)}."] if rest else said
+    return [*said, f"{label} has {listed(rest)}."] if rest else said

@@ -26,7 +26,7 @@ function costPlot(id, cost, scores, width, acrossBudgets) {
   });
   const subtitle = panel.sized && (acrossBudgets ? "every budget" : `B = ${budget.text}`);
   const about = {
-    title: `${capital(task.measure)} against ${cost.title}`, subtitle, caption: `Bars are 95% intervals. Costs: ${report.costNote}.`,
+    title: `${capacity ? "Capacity" : `Mean ${task.measure}`} against ${cost.title}`, subtitle, caption: `Bars are 95% intervals. Costs: ${report.costNote}.`,
     legend: [...legendEntries(lines), ...guides.map(({ style, name }) => [style, name])], file: [task.measure, "by", cost.name, subtitle],
   };
   return { lines, node: plot(id, about, { width, x, y, lines, guides, stops }) };

@@ -54,7 +54,7 @@ const crowd = (lines) => Math.max(...[...Map.groupBy(lines.flatMap((line) => lin
 function extraText({ title, text, columns, rows }) {
   const kept = rows?.filter((row) => ownersOf(row[0])?.length !== 0);
   if (kept?.length === 0) return null;
-  const row = (tag, values) => html("tr", {}, values.map((value) => html(tag, {}, valueText(value))));
+  const row = (tag, values) => html("tr", {}, values.map((value, i) => kept.some((own) => own[i] !== "") && html(tag, {}, valueText(value))));
   return html("article", { class: "whole" }, html("h3", {}, title),
     kept && html("div", { class: "scroll tall", tabindex: 0, role: "group", "aria-label": title },
       html("table", {}, html("thead", {}, row("th", columns)), html("tbody", {}, kept.map((values) => row("td", values))))),

@@ -86,7 +86,7 @@ TABLE = Guide(
     axes={"interference": "further facts"},
 )
 CONTROL_MEANINGS = {
-    "dictionary": "an exact table, with no learning; in the same bytes, except on real text",
+    "dictionary": "a plain table of what was written, with nothing to learn",
     "first_facts": "keeps one vector for each fact until the budget is full",
     "guess_stored": "picks any value that the episode holds",
     "no_memory": "the trained model with its writes turned off",
