@@ -61,7 +61,7 @@ def _measured(column: Column) -> str:
     seeds = f"{counts[0]} to " * (len(counts) > 1) + _counted(counts[-1], "seed")
     free = len(column.scores) - len(own)
     more = f", and {free} with no limit for reference" * bool(free)
-    verb = ("was" if len(own) == 1 else "were") + (" trained" if has_layers(panel) else " run")
+    verb = "was" if len(own) == 1 else "were"
     held = f" with at most {format_bytes(column.budget)} of memory" * bool(column.budget)
     score = {
         "capacity": "Capacity is the number of facts at which recall is half-way down to chance",
@@ -71,7 +71,9 @@ def _measured(column: Column) -> str:
     if not column.by_capacity and len(panel.shared_cells) > 1:
         axes = listed(panel.varied_axes) if panel.varied_axes else "the task"
         score += f", averaged over {len(panel.shared_cells)} cells, or settings of {axes}"
-    return f"{_counted(len(own), noun)} {verb} on {seeds}{held}{more}. Each {guide_of(panel).asks}. {score}."
+    each = "Each, in a small model trained from scratch," if has_layers(panel) else "Each"
+    tested = f"{_counted(len(own), noun)} {verb} tested on {seeds}{held}{more}."
+    return f"{tested} {each} {guide_of(panel).asks}. {score}."
 
 
 def _value(column: Column, score: Score) -> str:
@@ -92,7 +94,7 @@ def _wins(column: Column, budgets: Sequence[Column]) -> list[str]:
     else:
         said.append("None does better than a blind guess.")
     if rival and (rest := [score for score in column.ranked if score not in leaders]):
-        said.append(f"Next is {_names(rest[:1])}, with {_value(column, rest[0])}.")
+        said.append(f"The best of the rest is {_names(rest[:1])}, with {_value(column, rest[0])}.")
     others = [other for other in budgets if other is not column and len(other.ranked) > 1]
     alike = [other for other in others if _leaders(other) == _leaders(column)]
     if alike:
@@ -118,7 +120,8 @@ def _sure(column: Column) -> list[str]:
         if flagged and flag not in ("extrapolated", "stand_in"):
             said.append(f"Mind the flag on {_names(flagged)}: {meaning.partition(';')[0]}.")
     if unranked := [s for s in column.scores if not s.rank and s.series.budget == column.budget]:
-        said.append(f"Not ranked, for want of scores: {_names(unranked)}.")
+        who = _names(unranked) if len(unranked) < 3 else _counted(len(unranked), _noun(column))
+        said.append(f"Scores are missing for {who}, which the ranking leaves out.")
     return said
 
 
@@ -127,7 +130,8 @@ def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
     lead, name = column.lead(best.standing, rival.standing), best.series.label
     if lead.estimate is None:
         return ["Not yet known.", f"{name} and {rival.series.label} share no seed."]
-    gap = f"{name} against {rival.series.label} is {column.lead_text(lead.estimate).replace('-', '−')}"
+    margin = column.lead_text(lead.estimate).replace("-", "−")
+    gap = f"{name} against {rival.series.label} is {margin}"
     zero = "×1" if column.by_capacity else "zero"
     over = f"over {lead.seeds} paired seeds"
     if lead.seeds == 1:

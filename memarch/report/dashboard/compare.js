@@ -20,13 +20,16 @@ function counterpart(series, task, column) {
 
 function verdictOf(task, column, first, second) {
   const lacking = [first, second].find((score) => !score.estimate), lead = leadOf(column, first, second);
-  if (lacking) return { text: `no verdict: ${seriesOf(lacking, task).label} has no rank (${lacking.text.replaceAll("_", " ")})` };
-  if (!lead) return { text: "choose two that differ" };
-  if (!lead.estimate) return { text: "no verdict: they share no seed" };
-  if (first.atChance && second.atChance) return { lead, text: "both at chance" };
-  if (lead.estimate[1] === null) return { lead, text: "no verdict: there is no interval" };
+  const none = (why) => ({ lead: lead?.estimate && lead, text: `no verdict: ${why}`, short: "no verdict" });
+  if (first === second) return none("choose two that differ");
+  if (lacking) return none(`${seriesOf(lacking, task).label} shows “${lacking.text.replaceAll("_", " ")}”`);
+  if (!lead.estimate) return none("they share no seed");
+  if (first.atChance && second.atChance) return { lead, text: "both at chance", short: "at chance" };
+  if (lead.estimate[1] === null) return none("there is no interval");
   const text = lead.side ? `${seriesOf(lead.side > 0 ? first : second, task).label} is better` : "no clear difference";
-  return { lead, clear: lead.tested && lead.side, text: lead.tested ? text : `${text} (for seed ${lead.seeds[0]} only)` };
+  const short = ["B is better", "tie", "A is better"][lead.side + 1];
+  if (lead.tested) return { lead, clear: lead.side, text, short };
+  return { lead, text: `${text} (for seed ${lead.seeds[0]} only)`, short: `${short}, one seed` };
 }
 
 function intervalPicture(lead, first, second, width) {
@@ -45,14 +48,18 @@ function intervalPicture(lead, first, second, width) {
 }
 
 function elsewhere(a, b) {
-  const rows = view.problem.tasks.flatMap((task) => task.columns.flatMap((column, i) => {
+  const { tasks, budgets } = view.problem, cell = (task, column) => {
     const pair = [a, b].map((series) => counterpart(series, task, column));
-    if (pair.includes(undefined) || column === view.column || (a.unbounded && b.unbounded && i !== view.budgetIndex)) return [];
-    const { lead, text } = verdictOf(task, column, ...pair);
-    const where = [view.problem.tasks.length > 1 && task.name, view.panel.sized && view.problem.budgets[i].text].filter(Boolean).join(", ");
-    return [html("tr", {}, html("th", { scope: "row" }, where), html("td", { class: "number" }, lead && leadText(lead, task).split(" [")[0]), html("td", {}, text))];
-  }));
-  return rows.length > 0 && html("table", { class: "plain", id: "elsewhere" }, html("caption", {}, "The same pair elsewhere"), rows);
+    if (pair.includes(undefined)) return null;
+    const { lead, short } = verdictOf(task, column, ...pair);
+    return [lead && leadText(lead, task).split(" [")[0], html("small", {}, ` ${short}`)];
+  };
+  const cells = tasks.map((task) => task.columns.map((column) => cell(task, column)));
+  if (cells.flat().filter(Boolean).length < 2 || (a.unbounded && b.unbounded && tasks.length < 2)) return null;
+  const shown = budgets.map((_, i) => i).filter((i) => cells.some((row) => row[i]));
+  return html("div", { class: "scroll" }, html("table", { class: "plain", id: "elsewhere" }, html("caption", {}, "The same pair elsewhere"),
+    html("tr", {}, html("td"), shown.map((i) => html("th", { scope: "col" }, budgets[i].text))),
+    tasks.map((task, n) => cells[n].some(Boolean) && html("tr", {}, html("th", { scope: "row" }, task.name), shown.map((i) => html("td", {}, cells[n][i]))))));
 }
 
 function pairCosts(first, second) {
@@ -72,7 +79,7 @@ function differenceMap(lead, a, b, room) {
   const cell = (n) => {
     const own = cells[panel.shared.indexOf(n)];
     const hint = `A ${fixed(own.first, 3)}, B ${fixed(own.second, 3)}${own.p === null ? "" : `, p = ${digits(own.p, 2)}`}`;
-    return { value: gap(own), text: signed(gap(own), 2), hint, strong: own.clear, faint: !own.clear };
+    return { value: gap(own), text: signed(gap(own)), hint, strong: own.clear };
   };
   const won = (sign) => cells.filter((each) => each.clear && Math.sign(gap(each)) === sign).length;
   const subtitle = lead.seeds.length < 2 ? "With one seed, no cell can be tested."
@@ -83,7 +90,7 @@ function differenceMap(lead, a, b, room) {
     title: `Where they differ: ${panel.scoreTitle} of A minus B`, subtitle, caption: `A is ${a.name}, and B is ${b.name}. ${caption}`,
     file: [a.label, "minus", b.label, panel.sized && budget.text],
   };
-  return html("div", {}, figure("difference", about, heatMaps([{ cell }], panel.shared, scale, room, 46)), lead.seeds.length > 1 && note(caption));
+  return html("div", {}, figure("difference", about, heatMaps([{ cell }], panel.shared, scale, room, 54)), lead.seeds.length > 1 && note(caption));
 }
 
 function drawCompare() {
@@ -96,7 +103,7 @@ function drawCompare() {
   const whole = byId("answer").clientWidth, beside = whole >= 1080, side = beside ? 440 : Math.floor((whole - GAP) / (whole < 640 ? 1 : 2));
   const over = lead && (lead.seeds.length > 1 ? `over ${lead.seeds.length} paired seeds, each shown as a ring` : "over one seed's test episodes");
   fill("compare",
-    heading(`Compare two ${panel.noun}s`, select("first", "A", first, "a"), select("second", "B", second, "b")),
+    heading(`Compare two ${panel.noun}s`, html("div", { class: "choice" }, select("first", "A", first, "a"), select("second", "B", second, "b"))),
     html("div", { class: beside ? "pair beside" : "pair" },
       html("div", { class: "summary" },
         html("div", {},

@@ -12,7 +12,8 @@ function extraLines(extra) {
   const { palette } = report.styles, kept = extra.lines.filter(({ label }) => ownersOf(label)?.length !== 0);
   const own = kept.map(({ label }) => ownersOf(label) && styleOf(ownersOf(label)[0]));
   const free = palette.filter(({ colour }) => !own.some((style) => style?.colour === colour));
-  return kept.map(({ label, points }, i) => {
+  return kept.map(({ label, x, y, intervals, jobs }, i) => {
+    const points = y.map((value, n) => ({ x: x ? x[n] : n, y: value, interval: forCell(intervals, n), jobs: forCell(jobs, n) }));
     const earlier = own.slice(0, i).filter((style) => style?.colour === own[i]?.colour).length;
     const again = own[i] && earlier && !isPale(own[i]) && { ...own[i], dash: [earlier, earlier], marker: palette[(earlier + 4) % palette.length].marker };
     return { name: label, points, style: again || (own[i] ?? free[earlier] ?? palette[i % palette.length]) };
@@ -28,13 +29,14 @@ function extraPlot(extra, index, width) {
     : linearAxis(extra.x, xs);
   if (!names && xs.length <= 10) x.ticks = xs.sort((a, b) => a - b).map((value) => [value, String(valueText(value))]);
   const y = linearAxis(extra.y, all.flatMap((point) => [point.y ?? 0, ...point.interval]));
+  const slot = bars && 0.8 / crowd(given);
   const lines = given.map((line) => {
     const points = line.points.map((point) => {
       const beside = bars ? given.filter((other) => other.points.some((each) => each.x === point.x)) : [line];
-      const shift = bars ? (beside.indexOf(line) - (beside.length - 1) / 2) * (0.8 / crowd(given)) : 0;
+      const shift = bars ? (beside.indexOf(line) - (beside.length - 1) / 2) * slot : 0;
       return { ...point, at: point.x, x: x.place(point.x) + shift, low: point.interval[0], high: point.interval[1] };
     });
-    return { ...line, joined: !bars, bars: bars && 0.76 / crowd(given), points: points.sort((a, b) => a.x - b.x) };
+    return { ...line, joined: !bars, bars: bars && 0.95 * slot, points: points.sort((a, b) => a.x - b.x) };
   });
   const row = (line, { y: value, interval, jobs }) =>
     [line.style, line.name, `${valueText(value)}${interval.length ? ` [${interval.map(valueText).join(", ")}]` : ""}${jobs ? `, mean of ${jobs} jobs` : ""}`];

@@ -28,7 +28,7 @@ function gridOf(cells, cellWidth, room) {
   return layouts.find((layout) => layout.width <= room) ?? layouts.at(-1);
 }
 
-// A map is {title, style, cell}, and cell(n) gives {value, text, hint, strong, faint}.
+// A map is {title, style, cell}, and cell(n) gives {value, text, hint, strong}.
 function heatMaps(maps, cells, scale, room, cellWidth) {
   const grid = gridOf(cells, cellWidth, room), { rows, left } = grid, count = Math.max(grid.headings.length, 1);
   const across = Math.min(maps.length, Math.floor((room + GAP) / (grid.width + GAP))) || 1;
@@ -42,12 +42,12 @@ function heatMaps(maps, cells, scale, room, cellWidth) {
       words(left + (i + 0.5) * step, head + rows.length * ROW + 14, shortened(text, step, 11), { ...small, "text-anchor": "middle" })),
     words(left + (count * step) / 2, head + rows.length * ROW + 30, grid.title, { "font-size": 11, "text-anchor": "middle" }),
     cells.map((cell) => {
-      const { value, text, hint, strong, faint } = map.cell(cell), [column, row] = grid.locate(cell);
+      const { value, text, hint, strong } = map.cell(cell), [column, row] = grid.locate(cell);
       const [x, y] = [left + column * step, head + row * ROW];
       const { fill, ink } = value === null ? { fill: "#fff", ink: MUTED } : shade(scale.colours, (value - scale.low) / (scale.high - scale.low));
       return svg("g", { "data-cell": cellText(cell), "data-clear": strong }, svg("title", {}, `${cellText(cell)}: ${hint}`),
         svg("rect", { x: x + 1, y: y + 1, width: step - 2, height: ROW - 2, rx: 2, fill, stroke: strong ? INK : value === null ? RULE : null }),
-        words(x + step / 2, y + 16, text, { "font-size": 11, "text-anchor": "middle", fill: faint && ink === INK ? MUTED : ink, "font-weight": strong ? 700 : null }));
+        words(x + step / 2, y + 16, text, { "font-size": 11, "text-anchor": "middle", fill: ink, "font-weight": strong ? 700 : null }));
     }));
   const width = Math.min(room, Math.max(across * (wide + GAP) - GAP, 360));
   return picture(Math.ceil(width), 44 + Math.ceil(maps.length / across) * tall, colourBar(scale, left, Math.min(width - left - 4, 340)), maps.map(drawMap));

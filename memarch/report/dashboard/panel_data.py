@@ -143,7 +143,22 @@ def _extras(panel: Panel, records: Sequence[Record]) -> dict[str, Any]:
             ]:
                 if f"{label} ".replace(",", " ").startswith(f"{record.columns['layer']} "):
                     owners[label].add(jobs[record.job_id])
+    extras = merged(extra for record in own for extra in record.extras)
+    for extra in (extra for extra in extras if "lines" in extra):
+        extra["lines"] = [_packed(line["label"], line["points"]) for line in extra["lines"]]
     return {
-        "extras": merged(extra for record in own for extra in record.extras),
+        "extras": extras,
         "owners": [(label, sorted(series)) for label, series in owners.items()],
+    }
+
+
+def _packed(label: str, points: list[dict[str, Any]]) -> dict[str, Any]:
+    """Diagnostics have hundreds of points for each job, at x = 0, 1, 2 and so on."""
+    xs = [point["x"] for point in points]
+    return {
+        "label": label,
+        "x": None if xs == list(range(len(xs))) else xs,
+        "y": [point["y"] for point in points],
+        "intervals": _once([tuple(point["interval"]) for point in points]),
+        "jobs": _once([point.get("jobs") for point in points]),
     }

@@ -67,7 +67,7 @@ function drawLine({ style, name, joined, bars, points }, across, up) {
       flags.includes("seeds_lost") && svg("circle", ring),
     ];
   };
-  const marked = bars || !joined || points.length <= (isPale(style) ? 1 : 24);
+  const marked = bars || !joined || scored.length <= (isPale(style) ? 1 : 24);
   return svg("g", { "data-line": name }, joined && stroke(style, d),
     intervals.length > 0 && svg("path", { class: "interval", d: intervals.join(""), stroke: bars ? INK : style.colour, "stroke-width": 1.2 }),
     marked && scored.map(mark));

@@ -129,5 +129,5 @@ function drawScorecard() {
       report.flags.filter(([flag]) => flags.includes(flag)).map(([flag, mark, meaning]) =>
         html("li", {}, flagChips([flag]), ` ${meaning.slice(mark.length + 2)}.`)), narrow));
   const gone = fitTable(table, columns).filter(Boolean);
-  filled(narrow, {}, [`Left out at this width, and in each card: ${gone.join(", ")}.`]).hidden = !gone.length;
+  filled(narrow, {}, [`Hidden at this width, but shown in each card: ${gone.join(", ")}.`]).hidden = !gone.length;
 }
