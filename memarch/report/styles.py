@@ -76,12 +76,16 @@ def chosen_styles(labels: Sequence[str], usual: Styles) -> Styles:
 
 
 def best_first(panel: Panel, standings: list[Standing], picked: Sequence[str] = ()) -> list[str]:
-    """The labels that have scores, by mean recall at the held budget."""
+    """The labels that have scores, by mean recall at the held budget.
+
+    Beside budgets, one layer with none shows the ceiling, and more would only hide each other.
+    """
     budget = held_budget(panel)
+    ceiling = next((s.series for s in standings if s.recall and not s.series.budget), None)
 
     def merit(standing: Standing) -> tuple[bool, bool, float]:
         series, recall = standing.series, standing.recall
-        elsewhere = series.budget not in (budget, None)
+        elsewhere = series.budget != budget and series is not ceiling
         return series.label not in picked, elsewhere, -recall.mean if recall else 1
 
     ranked = (s.series.label for s in sorted(standings, key=merit) if s.series.scored)
