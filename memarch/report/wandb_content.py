@@ -30,7 +30,8 @@ def run_name(record: Record) -> str:
     start = own["layer"] + f" {own['variant']}" * (own["variant"] != DEFAULT)
     budget = f" {format_bytes(own['budget_bytes'])}" * bool(own["budget_bytes"])
     end = f" {own['task'][:40]}{budget} seed={own['seed']} {record.job_id[:6]}"
-    return start[: LONGEST_NAME - len(end)] + end
+    room = LONGEST_NAME - len(end)
+    return (start if len(start) <= room else f"{start[: room - 1]}…") + end
 
 
 def config(record: Record) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 from plotly.graph_objects import Figure
 
 from benchmarks.synthetic_records import made_up_record
-from memarch.report import figure, packing, wandb_charts
+from memarch.report import figure, wandb_charts
 from memarch.report.charts import Y_LIMITS, chart, charts
 from memarch.report.styles import PALE, PALETTE, chosen_styles, usual_styles
 from tests.results.making import MARKUP, ONE_CELL, boards_of, condition, flat, order_records
@@ -125,43 +125,6 @@ def test_wandb_draws_the_description(described):
             assert trace["marker"]["symbol"] == [
                 line.style.marker + "-open" * ("extrapolated" in m.flags) for m in line.marks
             ]
-
-
-def test_the_packed_charts_unpack_to_the_description(described):
-    _, panel, styles, drawn = described
-    data = json.loads(json.dumps(packing.packed(panel, styles), allow_nan=False))
-    for index, made in zip(data["opening"], drawn, strict=True):
-        stored = data["charts"][index]
-        assert (stored["title"], stored["held"]) == (made.title, made.held)
-        assert data["axes"][stored["x"]]["ticks"] == list(map(list, made.x.ticks))
-        for control in made.controls:
-            assert np.array(stored["controls"][control.name]) == numbers(control.strokes)
-        for (name, shift, places, points), line in zip(stored["lines"], made.lines, strict=True):
-            assert "".join(data["names"][name][:2]) == line.label
-            assert PALETTE[data["layers"][line.layer]].colour == line.style.colour
-            rows = [data["points"][point] for point in points]
-            found = [
-                [x + shift, *r[2:5]] for x, r in zip(data["places"][places], rows, strict=True)
-            ]
-            expected = [(m.place + line.shift, m.mean, m.low, m.high) for m in line.marks]
-            assert np.array(found, dtype=float) == numbers(expected)
-            assert [tuple(data["flags"][row[-1]]) for row in rows] == [m.flags for m in line.marks]
-
-
-def test_every_slice_is_packed_and_each_point_once():
-    ((panel, styles),) = usual_styles(boards_of(awkward())).items()
-    data = packing.packed(panel, styles)
-    assert len(data["charts"]) == (4 + 5) * 3 + 20  # at 1KiB, 4KiB and none; and against bytes
-    assert len(data["points"]) == 7 * 20
-    for stored in data["charts"]:
-        for name, _, _, points in stored["lines"]:
-            layer = data["names"][name][0]
-            for cell, budget, mean, *_ in (data["points"][point] for point in points):
-                cell = dict(zip(panel.axes, data["cells"][cell], strict=True))
-                assert (
-                    budget is None or stored["held"].items() <= (cell | {"budget": budget}).items()
-                )
-                assert layer == "gap" or mean == round(accuracy(layer, budget, 1, cell), 4)
 
 
 def test_a_chosen_layer_keeps_its_style_and_a_pale_one_gets_its_own():

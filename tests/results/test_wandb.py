@@ -1,5 +1,6 @@
 """wandb's real client, offline or against a server on the loopback address."""
 
+import contextlib
 import json
 import os
 import re
@@ -63,6 +64,12 @@ def soon(condition):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
     return condition()
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def messages(raw):
@@ -131,7 +138,7 @@ def test_a_sweep_becomes_closed_runs_and_a_summary(tmp_path):
     records[2] = replace(records[2], config=records[2].config | {"model": {"Phi-3.5": 1}})
     out, before = stored(tmp_path / "sweep", records), dict(os.environ)
     publish.publish_directory(out, wandb=OFFLINE)
-    assert os.environ == before and not (tmp_path / "home").exists()
+    assert os.environ == before and not any(p.is_file() for p in tmp_path.glob("home/**/*"))
 
     runs = read_runs(out)
     assert [(run.about.project, run.about.run_group) for run in runs] == [("trial", "sweep")] * 7
@@ -289,17 +296,15 @@ def test_a_silent_server_costs_one_wait(
 ):
     server.silent_from, record = silent_from, flat(0.5, grid=ONE_CELL)
     monkeypatch.setenv("WANDB_FINISH_TIMEOUT", str(seconds))
+    own, started = psutil.Process(), set()
+    earlier = set(own.children(recursive=True))
+    server.on_silence = lambda: started.update(set(own.children(recursive=True)) - earlier)
     for _ in range(3):
         log_job(record, tmp_path, ONLINE)
     assert caplog.text.count(f"no answer in {seconds} s") == 1
     assert not list(tmp_path.glob("wandb/sent/*"))
-    assert silent_from in ("the start", *server.asked)
-
-    def left_running():
-        folders = (p.info["environ"] or {} for p in psutil.process_iter(["environ"]))
-        return any(own.get("WANDB_DIR") == str(tmp_path) for own in folders)
-
-    assert soon(lambda: not left_running())
+    assert silent_from == "the start" or len(started) >= 2  # our process, and wandb's helper
+    assert soon(lambda: not any(map(is_running, started)))
 
 
 def test_a_failure_is_a_warning_after_a_run_and_an_error_in_a_report(

@@ -14,8 +14,9 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.runs, self.deleted, self.views, self.asked = {}, set(), [], []
+        self.runs, self.deleted, self.views = {}, set(), []
         self.silent_from, self.silent, self.closing = None, False, threading.Event()
+        self.on_silence = lambda: None
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self):
@@ -90,9 +91,9 @@ class Handler(BaseHTTPRequestHandler):
         given = json.loads(gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
         query = given.get("query", "")
         name = re.search(r"(?:query|mutation)\s*(\w*)", query)[1] if query else "file_stream"
-        server.asked.append(name)
         server.silent |= server.silent_from in (name, "the start")
         if server.silent:
+            server.on_silence()
             server.closing.wait()
             return
         if query:
