@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from memarch.errors import UsageError
-from memarch.files import write_atomically
+from memarch.files import check_writable, write_atomically
 from memarch.report.terminal import Printer
 from memarch.results import atlas
 from memarch.results.leaderboard import Boards, leaderboards
@@ -79,6 +79,7 @@ def write_atlas(directory: Path) -> None:
             f"{directory} holds a run, whose report this would replace; choose another directory, "
             f"or set that run among the published results with: memarch atlas {directory}"
         )
+    check_writable(directory)
     records = atlas.read_atlas(atlas.shipped())
     boards = leaderboards(map(_labelled, build_panels(records)))
     write_csv(results_table(records), directory / "results.csv")

@@ -4,11 +4,12 @@ from functools import partial
 import pytest
 
 from benchmarks.synthetic_records import made_up_record
-from memarch.report import dashboard, ranking
+from memarch.report import ranking
 from memarch.report.latex import latex_tables
 from memarch.report.terminal import Printer, print_summary
 from memarch.results.leaderboard import leaderboard
 from memarch.results.panels import build_panels
+from memarch.results.scorecard import scorecards
 from tests.results.making import TABLE, boards_of, condition, flat, lines_of
 
 
@@ -136,8 +137,8 @@ def test_a_layer_that_lost_seeds_is_shown_after_the_ranked_ones(lost):
     sorted_by = {name: entry.value for name, entry in lucky.entries().items()}
     assert [sorted_by[name] for name in ("recall", "half delay", "bits/bit")] == [None] * 3
     assert list(ranking._best_first(panel, leaderboard(panel))) == ["z", "lucky"]
-    page = dashboard._panel(panel, leaderboard(panel), records)  # colours and frontiers use recall
-    assert [bool(series["recall"]) for series in page["series"]] == [True, False]
+    (card,) = scorecards(boards_of(records))  # the page's ranks and frontiers use the estimate
+    assert [bool(score.estimate) for score in card.columns[0].scores] == [True, False]
 
 
 def test_summary_figures_of_a_memory_that_keeps_eight_facts():

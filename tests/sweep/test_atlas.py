@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 
 import memarch
 from benchmarks import atlas_figures, check_atlas
+from benchmarks.synthetic_records import main_task_record
 from memarch.cli import main
 from memarch.errors import UsageError
 from memarch.layers.registry import layer_class
@@ -125,6 +126,24 @@ def test_another_problem_is_refused(published, tmp_path, columns, message):
     with pytest.raises(UsageError, match=message):
         placement.place(out)
     assert not (out / "atlas").exists()
+
+
+def test_the_whole_atlas_is_written_as_a_page_but_never_over_a_run(published, tmp_path, capsys):
+    out = tmp_path / "whole"
+    assert main(["atlas", f"out={out}"]) == 0
+    assert "at 4KiB, high scores highest" in (out / "report.html").read_text("utf-8")
+    assert len(pd.read_csv(out / "results.csv")) == len(pd.read_csv(published))
+    run = stored(tmp_path / "mine", [made(0.5, "my_memory")])
+    assert main(["atlas", f"out={run}"]) == 2
+    assert "holds a run" in capsys.readouterr().err and not (run / "report.html").exists()
+
+
+def test_the_table_keeps_the_lengths_of_state_tracking(tmp_path):
+    records = [main_task_record("state_tracking", "a", 4096, seed) for seed in (0, 1)]
+    atlas.update_atlas(path := tmp_path / "results.csv", records)
+    again, before = (lines_of(each)["a"] for each in (atlas.read_atlas(path), records))
+    assert again["recall"][:4] == before["recall"][:4] and "X" in again["flags"]
+    assert build_panels(atlas.read_atlas(path))[0].axes == build_panels(records)[0].axes
 
 
 def test_a_run_under_another_protocol_has_nothing_to_compare_with(published, tmp_path, capsys):

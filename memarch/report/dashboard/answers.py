@@ -70,7 +70,7 @@ def _measured(column: Column) -> str:
     }[column.measure]
     if not column.by_capacity and len(panel.shared_cells) > 1:
         axes = listed(panel.varied_axes) if panel.varied_axes else "the task"
-        score += f", averaged over {len(panel.shared_cells)} cells, or settings of {axes}"
+        score += f", averaged over {len(panel.shared_cells)} cells (settings of {axes})"
     each = "Each, in a small model trained from scratch," if has_layers(panel) else "Each"
     tested = f"{_counted(len(own), noun)} {verb} tested on {seeds}{held}{more}."
     return f"{tested} {each} {guide_of(panel).asks}. {score}."

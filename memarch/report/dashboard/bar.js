@@ -6,7 +6,7 @@ function drawBar() {
     draw(key, title, items.map(nameOf), items.indexOf(current), (i) => change({ [key]: nameOf(items[i]), ...alongside }));
   fill("choices",
     offer(choice, "problem", "Problem", report.problems, problem, (each) => each.title, { task: null, sort: null }),
-    offer(switches, "task", "Task", problem.tasks, task, (each) => each.name),
+    offer(innerWidth < 1000 ? choice : switches, "task", "Task", problem.tasks, task, (each) => each.name),
     offer(switches, "budget", "Budget", problem.budgets, budget, (each) => each.text));
   byId("pick").textContent = `${capital(panel.noun)}s: ${chosen.length ? `${chosen.length} of` : "all"} ${families.size}`;
   if (!byId("menu").hidden) drawMenu();

@@ -8,6 +8,14 @@ function cardResults(label) {
   });
 }
 
+// A built-in card's text has `code`, and its equations have subscripts such as k_t and S_{t-1}.
+function typeset(text) {
+  return text.split(/(`[^`]*`|_\{[^}]*\}|_[a-zA-Z0-9](?!\w))/).map((part, i) => {
+    if (i % 2 === 0) return part;
+    return part[0] === "`" ? html("code", {}, part.slice(1, -1)) : html("sub", {}, part.replace(/^_\{?|\}$/g, ""));
+  });
+}
+
 function cardFacts(facts) {
   const known = facts.filter(([, value]) => value?.length);
   return html("dl", { class: "facts" }, known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
@@ -19,13 +27,13 @@ function aboutLayer(series) {
     return view.panel.noun === "layer" && note(series.standIn && "It is, or holds, a stand-in built from a description. ",
       "It is not built in, and records do not hold its card. memarch list prints that, given its --plugin.");
   }
-  const departures = card.departures.length ? [html("ul", {}, card.departures.map((text) => html("li", {}, text)))] : "None stated.";
+  const departures = card.departures.length ? [html("ul", {}, card.departures.map((text) => html("li", {}, typeset(text))))] : "None stated.";
   return [
-    html("div", { class: "rule" }, card.rule.map((paragraph) => html("p", {}, paragraph))),
+    html("div", { class: "rule" }, card.rule.map((paragraph) => html("p", {}, typeset(paragraph)))),
     cardFacts([
       ["Paper", card.paper],
       ["Trust", card.trust && [html("b", { class: series.standIn ? "unranked" : null }, `${capital(card.trust)}.`), series.standIn && " Its score is not its paper's."]],
-      ["Tested against", card.oracle], ["Departures", departures], ["Size is", card.size], ["Numbers held", card.state],
+      ["Tested against", card.oracle], ["Departures", departures], ["Size is", card.size && typeset(card.size)], ["Numbers held", card.state && typeset(card.state)],
     ]),
   ];
 }

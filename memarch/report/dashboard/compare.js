@@ -57,7 +57,7 @@ function elsewhere(a, b) {
   const cells = tasks.map((task) => task.columns.map((column) => cell(task, column)));
   if (cells.flat().filter(Boolean).length < 2 || (a.unbounded && b.unbounded && tasks.length < 2)) return null;
   const shown = budgets.map((_, i) => i).filter((i) => cells.some((row) => row[i]));
-  return html("div", { class: "scroll" }, html("table", { class: "plain", id: "elsewhere" }, html("caption", {}, "The same pair elsewhere"),
+  return html("div", { class: "scroll" }, html("table", { class: "plain", id: "elsewhere" }, html("caption", {}, "The same pair on every task and budget"),
     html("tr", {}, html("td"), shown.map((i) => html("th", { scope: "col" }, budgets[i].text))),
     tasks.map((task, n) => cells[n].some(Boolean) && html("tr", {}, html("th", { scope: "row" }, task.name), shown.map((i) => html("td", {}, cells[n][i]))))));
 }

@@ -113,7 +113,7 @@ def layer_cards(panels: Iterable[Panel]) -> list[dict[str, Any]]:
     for name in sorted(names & BUILT_IN.keys()):
         cls = layer_class(name)
         card = cls.card
-        paragraphs = (inspect.getdoc(cls) or "").replace("`", "").split("\n\n")
+        paragraphs = (inspect.getdoc(cls) or "").split("\n\n")
         cards.append(
             {
                 "layer": name,

@@ -15,7 +15,6 @@ from memarch.results.leaderboard import HEADLINES, MISSING, Standing, explanatio
 from memarch.results.pairing import Sample
 from memarch.results.panels import CONTROLS, Coordinates, Panel, Point, holds_bytes, score_title
 from memarch.results.records import Record
-from memarch.units import format_bytes
 
 CHOSEN = ("size", "shape", "lr", "d_model", "steps", "restarts")
 """Columns that describe a trained model, for its card."""
@@ -36,7 +35,6 @@ def panel_data(
         "title": panel.title,
         "task": panel.key.task,
         "sized": sized,
-        "offline": panel.offline,
         "noun": "layer" if has_layers(panel) else "method",
         "scoreTitle": score_title(panel),
         "chance": chances[0] if len(set(chances)) == 1 else None,
@@ -99,7 +97,6 @@ def _series(
         "flags": standing.flags,
         "problems": standing.problems,
         "points": [point and _point(point) for point in points],
-        "bytes": _once([point and point.bytes and format_bytes(point.bytes) for point in points]),
         "measures": [_once([p and _short(p.measures.get(n)) for p in points]) for n in measures],
         # For cells.js, over the shared cells.
         "accuracies": [(seed, sample.accuracies([seed])[0].tolist()) for seed in sample.rows],

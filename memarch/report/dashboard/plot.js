@@ -22,7 +22,7 @@ function plot(id, about, { width, x, y, lines, guides = [], bounds = [], stops }
   const small = { "font-size": 11, fill: MUTED };
   let free = -Infinity;
   const xTick = ([place, text]) => {
-    const at = across(place), half = slanted ? 5 : widthOf(text, 11) / 2, room = at - half > free + 4;
+    const at = across(place), half = slanted ? 5 : widthOf(text, 11) / 2, room = at - half > free + 2;
     if (room) free = at + half;
     const turn = slanted ? { "text-anchor": "end", transform: `rotate(-45 ${at} ${bottom + 12})` } : { "text-anchor": "middle" };
     return [svg("path", { d: `M${at} ${bottom}v4`, stroke: MUTED }), room && words(Math.min(at, width - half), bottom + 17, text, { ...small, ...turn })];

@@ -66,15 +66,16 @@ function scorecardColumns(rows) {
       [series.unbounded && "no budget", series.standIn && "stand-in", report.picked.includes(series.label) && "yours"]
         .map((tag) => tag && html("span", { class: "tag" }, tag))));
   const otherTask = (other) => ({
-    key: other.name, title: other.name, falling: true, need: 8, kind: "number",
+    key: other.name, title: other.name, falling: true, need: 8,
     value: (row) => row.scores.get(other)?.estimate?.[0],
     cell: (row) => {
       const score = row.scores.get(other);
       if (!score) return "";
       const flags = flagChips(seriesOf(score, other).flags.filter((flag) => !["extrapolated", "stand_in"].includes(flag)));
       const text = score.estimate ? score.text.split(" [")[0] : html("small", { class: "unranked" }, score.text.replaceAll("_", " "));
-      return html("span", { title: score.text }, flags, score.atChance && !seriesOf(score, other).flags.includes("at_chance") && html("small", {}, "at chance "), text,
-        html("span", { class: score.leader ? "place best" : "place" }, score.place && `#${dashed(score.place)}`));
+      const guessing = score.atChance && !seriesOf(score, other).flags.includes("at_chance");
+      return html("span", { title: score.text }, text,
+        html("span", { class: score.leader ? "place best" : "place" }, score.place && `#${dashed(score.place)}`), flags, guessing && html("small", {}, "at chance"));
     },
   });
   const figure = (name, i) => {
@@ -90,11 +91,12 @@ function scorecardColumns(rows) {
   return [
     { key: "rank", title: "rank", kind: "rank", value: (row) => row.own?.rank, cell: ({ own }) => own?.rank && html("span", { class: own.leader ? "best" : null }, dashed(own.place)) },
     { key: "name", title: panel.noun, value: (row) => row.series.label, cell: layer },
-    { key: "score", title: task.measure, falling: true, value: (row) => row.own?.estimate?.[0], cell: ({ own }) => (own ? scoreText(own) : html("small", {}, "not run")) },
+    { key: "score", title: task.measure + (some(({ own }) => own.text.includes("[")) ? " [95% interval]" : ""), falling: true, value: (row) => row.own?.estimate?.[0], cell: ({ own }) => (own ? scoreText(own) : html("small", {}, "not run")) },
     { key: "bar", title: "", kind: "bars", need: 4.5, cell: scoreBar },
     view.column.leads.length > 0 && { key: "gap", title: "against the first", need: problem.tasks.length > 1 ? 5.5 : 9, cell: gapButton },
     (seeds.length > 1 || seeds[0]?.includes("/")) && { key: "seeds", title: "seeds", kind: "number", cell: (row) => row.own && row.series.seeds },
     some((row) => row.series.flags.length) && { key: "flags", title: "flags", cell: (row) => row.own && flagChips(row.series.flags) },
+    task.measure === "capacity" && { key: "recall", title: "recall", kind: "number", need: 4, cell: ({ own, series }) => own?.estimate && series.recall.split(" [")[0] },
     ...figures.filter((name) => name !== task.measure).map(figure),
     ...problem.tasks.filter((other) => other !== task && other.columns[budgetIndex].scores.length).map(otherTask),
     ...task.costs.filter(({ name }) => ["bytes", ...report.mainCosts].includes(name) || name.endsWith("_tokens")).map(cost),
@@ -112,7 +114,7 @@ function drawScorecard() {
   const flags = unique(all.flatMap((row) => [...row.scores].flatMap(([task, score]) => seriesOf(score, task).flags)));
   const unranked = all.filter((row) => row.own && !row.own.estimate).length;
   const ranks = [
-    `A ${panel.noun} ranks behind another only if the 95% interval of their paired difference excludes zero. Each pair is tested alone.`,
+    `A ${panel.noun} ranks behind another only if the 95% interval of their paired difference excludes zero. Pairs are tested one by one, with no allowance for their number.`,
     column.scores.some((score) => score.tied) && "A range of ranks is a tie.",
     column.scores.some((score) => score.place.endsWith("?")) && "A ? marks a rank that rests on one seed.",
     panel.noun === "layer" && "A seed is a fresh training, with fresh test episodes that all layers share.",

@@ -23,13 +23,17 @@ function sortableTable(columns, rows, rowAttributes) {
   return html("table", {}, html("thead", {}, html("tr", {}, columns.map(head))), html("tbody", {}, body));
 }
 
-// Returns the titles of the columns that went.
+// Columns come back, the most needed first, for as long as each fits. Returns the titles of the rest.
 function fitTable(table, columns) {
-  const spare = columns.filter((column) => column.need).sort((a, b) => a.need - b.need), gone = [];
-  for (const column of spare) {
-    if (table.offsetWidth <= table.parentElement.clientWidth) break;
-    for (const row of table.rows) row.cells[columns.indexOf(column)].hidden = true;
-    gone.push(column.title);
-  }
-  return gone;
+  const fits = () => table.offsetWidth <= table.parentElement.clientWidth;
+  const hide = (column, hidden) => { for (const row of table.rows) row.cells[columns.indexOf(column)].hidden = hidden; };
+  if (fits()) return [];
+  const spare = columns.filter((column) => column.need).sort((a, b) => b.need - a.need);
+  for (const column of spare) hide(column, true);
+  return spare.filter((column) => {
+    hide(column, false);
+    const gone = !fits();
+    hide(column, gone);
+    return gone;
+  }).map((column) => column.title);
 }
