@@ -61,4 +61,4 @@ def costs_of(panel: Panel, standing: Standing) -> dict[str, float]:
 
 def cost_named(name: str) -> Cost:
     words = name.replace("_", " ")
-    return COSTS.get(name, Cost(words, words, "count"))
+    return COSTS.get(name, Cost(words, "tokens in all" if name == "all_tokens" else words, "count"))

@@ -45,6 +45,7 @@ FLAGS = {
         "some seeds failed, diverged or did not learn; the mean of the survivors flatters it",
     ),
     "at_chance": ("C", "at chance in every cell; it may have failed to learn"),
+    "mostly_failed": ("M", "most replies in some cell were malformed, cut off or filtered"),
     "extrapolated": ("X", "has cells outside the training range"),
     "stand_in": ("S", "a stand-in built from a description; its score is not its paper's"),
 }

@@ -99,6 +99,12 @@ class Column:
     def measure(self) -> str:
         return "capacity" if self.by_capacity else score_title(self.panel)
 
+    def reference(self, series: Series) -> str:
+        """Why it is only shown beside the others, or nothing if it competes."""
+        if (self.panel.key.format, series.layer) == ("text", "oracle"):
+            return "uses the answers"
+        return "no budget" * (series.budget != self.budget)
+
     @cached_property
     def samples(self) -> dict[Series, Sample]:
         return {s.series: Sample(s.rows) for s in self.standings if s.recall}
@@ -137,7 +143,7 @@ class Column:
     @cached_property
     def scores(self) -> list[Score]:
         """The best first."""
-        rivals = [s for s in self.standings if s.recall and s.series.budget == self.budget]
+        rivals = [s for s in self.standings if s.recall and not self.reference(s.series)]
         sides: dict[Series, list[int]] = {s.series: [] for s in rivals}
         for first, second in combinations(rivals, 2):
             side = self.lead(first, second).side
@@ -276,11 +282,14 @@ def scorecards(boards: Boards) -> list[Scorecard]:
 
 
 def rank_notes(columns: Iterable[Column]) -> list[str]:
-    scores = [score for column in columns if len(column.ranked) > 1 for score in column.ranked]
+    columns = [column for column in columns if len(column.ranked) > 1]
+    scores = [score for column in columns for score in column.ranked]
+    reasons = {column.reference(s.series) for column in columns for s in column.standings} - {""}
     notes = {
         "rank: a layer is behind another only if their paired 95% interval excludes zero": scores,
         "a range of ranks, such as 2-3, is a tie": any(s.rank != s.last_rank for s in scores),
         "?: the rank rests on one seed": not all(score.tested for score in scores),
+        f"shown for reference, with no rank: {' or '.join(sorted(reasons))}": reasons,
     }
     return [note for note, needed in notes.items() if needed]
 

@@ -12,7 +12,7 @@ from memarch.results.comparison import compare
 from memarch.results.panels import build_panels
 from memarch.results.scorecard import scorecard, scorecards
 from memarch.tasks import headlines
-from tests.results.making import boards_of, flat, stored
+from tests.results.making import boards_of, condition, flat, stored
 
 
 def seeds(layer, accuracies, budget=4096, **options):
@@ -76,6 +76,11 @@ def test_layers_at_chance_tie_and_none_wins():
     column = column_of(seeds("a", [0.04, 0.0401]) + seeds("b", [0.02, 0.02]))
     assert places(column) == [("a", "1-2"), ("b", "1-2")]
     assert column.verdict[:2] == ("none", [])
+
+
+def test_the_oracle_of_a_text_experiment_is_shown_but_cannot_win():
+    column = column_of([condition("oracle", 0.8), condition("first", 0.5), condition("b", 0.3)])
+    assert places(column) == [("oracle", ""), ("first", "1?"), ("b", "2?")]
 
 
 def test_capacities_are_compared_as_a_ratio():

@@ -9,7 +9,7 @@ from memarch.results.panels import holds_bytes
 from memarch.results.scorecard import Column, Score, listed
 from memarch.units import format_bytes
 
-QUOTED_COSTS = ("write_flops", "parameters", "prompt_tokens", "completion_tokens")
+QUOTED_COSTS = ("write_flops", "parameters", "all_tokens")
 
 
 def answers(column: Column, budgets: Sequence[Column]) -> dict[str, str | list[str]]:
@@ -63,6 +63,10 @@ def _measured(column: Column) -> str:
     more = f", and {free} with no limit for reference" * bool(free)
     verb = "was" if len(own) == 1 else "were"
     held = f" with at most {format_bytes(column.budget)} of memory" * bool(column.budget)
+    if holds_bytes(panel) and not column.budget:
+        held = (
+            " with no budget, so their bytes are not equal" if len(own) > 1 else " with no budget"
+        )
     score = {
         "capacity": "Capacity is the number of facts at which recall is half-way down to chance",
         "recall": "Recall is the share of right answers",
@@ -105,6 +109,10 @@ def _wins(column: Column, budgets: Sequence[Column]) -> list[str]:
     if free := [s for s in column.scores if s.estimate and s.series.budget != column.budget]:
         best, used = free[0], format_bytes(free[0].standing.bytes)
         said.append(f"With no budget, {_names([best])} reaches {_value(column, best)} in {used}.")
+    for score in column.scores:
+        if score.estimate and column.reference(score.series) not in ("", "no budget"):
+            why = column.reference(score.series)
+            said.append(f"{_names([score])}, which {why}, reaches {_value(column, score)}.")
     return said
 
 
@@ -119,7 +127,7 @@ def _sure(column: Column) -> list[str]:
         flagged = [score for score in leaders if flag in score.standing.flags]
         if flagged and flag not in ("extrapolated", "stand_in"):
             said.append(f"Mind the flag on {_names(flagged)}: {meaning.partition(';')[0]}.")
-    if unranked := [s for s in column.scores if not s.rank and s.series.budget == column.budget]:
+    if unranked := [s for s in column.scores if not (s.rank or column.reference(s.series))]:
         who = _names(unranked) if len(unranked) < 3 else _counted(len(unranked), _noun(column))
         said.append(f"Scores are missing for {who}, which the ranking leaves out.")
     return said

@@ -100,8 +100,10 @@ function drawCompare() {
   const select = (id, title, own, choose) => choice(id, title, column.scores.map((score) => legendName(seriesOf(score))),
     column.scores.indexOf(own), (i) => change({ a: a.name, b: b.name, [choose]: seriesOf(column.scores[i]).name }));
   const { lead, clear, text } = verdictOf(task, column, first, second);
-  const whole = byId("answer").clientWidth, beside = whole >= 1080, side = beside ? 440 : Math.floor((whole - GAP) / (whole < 640 ? 1 : 2));
-  const over = lead && (lead.seeds.length > 1 ? `over ${lead.seeds.length} paired seeds, each shown as a ring` : "over one seed's test episodes");
+  const whole = byId("answer").clientWidth, mapped = lead && panel.shared.length > 1, beside = mapped && whole >= 1080;
+  const side = beside ? 440 : whole < 624 ? whole : Math.floor((whole - GAP) / 2);
+  const over = lead && (lead.seeds.length > 1 ? `over ${lead.seeds.length} paired seeds, each shown as a ring` : `over one seed's ${panel.sized ? "test episodes" : "problems"}`);
+  const few = lead?.seeds.length === 1 && !panel.sized && Math.min(...a.queries) < 10;
   fill("compare",
     heading(`Compare two ${panel.noun}s`, html("div", { class: "choice" }, select("first", "A", first, "a"), select("second", "B", second, "b"))),
     html("div", { class: beside ? "pair beside" : "pair" },
@@ -112,12 +114,13 @@ function drawCompare() {
             html("p", { id: "lead" }, `${capital(task.measure)} of A ${lead.recall ? "over" : "minus"} B: `, html("b", {}, leadText(lead))),
             intervalPicture(lead, first, second, side),
             note(lead.estimate[1] !== null && `The bar is the 95% interval ${over}. `,
+              few && "With fewer than 10 it is too narrow. ",
               lead.recall && `Mean recall of A minus B: ${withInterval(lead.recall, (gap) => signed(gap))}. `,
               a.unbounded !== b.unbounded && "The bytes are not equal: one of them has no budget."),
           ],
           !(first.estimate && second.estimate) && note("memarch compare can pair them on the seeds and cells that both have.")),
         html("div", {}, pairCosts(first, second))),
       html("div", { class: "detail" },
-        lead && panel.shared.length > 1 && differenceMap(lead, a, b, beside ? whole - side - 2 * GAP : whole),
+        mapped && differenceMap(lead, a, b, beside ? whole - side - 2 * GAP : whole),
         first !== second && elsewhere(a, b))));
 }

@@ -8,12 +8,17 @@ function ownersOf(label) {
   return owners?.filter((series) => atBudget(series) && view.styles.has(series.label));
 }
 
+// The settings that a title repeats from the panel's are at the top of the page already.
+const ownTitle = (title) => title.replace(/ \((.*=.*)\)$/, (whole, settings) => (view.panel.title.includes(settings) ? "" : whole));
+
 function extraLines(extra) {
   const { palette } = report.styles, kept = extra.lines.filter(({ label }) => ownersOf(label)?.length !== 0);
   const own = kept.map(({ label }) => ownersOf(label) && styleOf(ownersOf(label)[0]));
   const free = palette.filter(({ colour }) => !own.some((style) => style?.colour === colour));
   return kept.map(({ label, x, y, intervals, jobs }, i) => {
-    const points = y.map((value, n) => ({ x: x ? x[n] : n, y: value, interval: forCell(intervals, n), jobs: forCell(jobs, n) }));
+    const points = y.map((value, n) => ({ x: x ? x[n] : n, y: value, interval: forCell(intervals, n), jobs: forCell(jobs, n) }))
+      .filter((point) => !ownersOf(point.x) || view.styles.has(point.x))
+      .map((point) => ({ ...point, colour: kept.length === 1 && view.styles.get(point.x)?.colour }));
     const earlier = own.slice(0, i).filter((style) => style?.colour === own[i]?.colour).length;
     const again = own[i] && earlier && !isPale(own[i]) && { ...own[i], dash: [earlier, earlier], marker: palette[(earlier + 4) % palette.length].marker };
     return { name: label, points, style: again || (own[i] ?? free[earlier] ?? palette[i % palette.length]) };
@@ -22,7 +27,7 @@ function extraLines(extra) {
 
 function extraPlot(extra, index, width) {
   const given = extraLines(extra), all = given.flatMap((line) => line.points), bars = extra.kind === "bar";
-  if (!given.length) return null;
+  if (!all.length) return null;
   const names = bars || all.some((point) => typeof point.x !== "number"), xs = unique(all.map((point) => point.x));
   const x = names
     ? { title: extra.x, scale: "names", ticks: xs.map((value, i) => [i, String(value)]), limits: [-0.5, xs.length - 0.5], place: (value) => xs.indexOf(value) }
@@ -45,8 +50,8 @@ function extraPlot(extra, index, width) {
     x: x.place(at), title: `${extra.x} ${at}`,
     rows: () => lit.flatMap((line) => line.points.filter((point) => point.at === at).map((point) => row(line, point))),
   })).sort((a, b) => a.x - b.x);
-  const legend = [...lit.map(({ style, name }) => [style, name]), ...(lit.length < lines.length ? [[report.styles.pale, counted(lines.length - lit.length, "other")]] : [])];
-  const about = { title: extra.title, legend, caption: extra.text, file: [extra.title] };
+  const legend = all.every((point) => point.colour) ? [] : [...lit.map(({ style, name }) => [style, name]), ...(lit.length < lines.length ? [[report.styles.pale, counted(lines.length - lit.length, "other")]] : [])];
+  const about = { title: ownTitle(extra.title), legend, caption: extra.text, file: [ownTitle(extra.title)] };
   return html("article", { style: `width:${width}px` }, plot(`extra-${index}`, about, { width, x, y, lines, stops }), legendOf(legend), note(extra.text));
 }
 
@@ -57,7 +62,7 @@ function extraText({ title, text, columns, rows }) {
   const kept = rows?.filter((row) => ownersOf(row[0])?.length !== 0);
   if (kept?.length === 0) return null;
   const row = (tag, values) => html("tr", {}, values.map((value, i) => kept.some((own) => own[i] !== "") && html(tag, {}, valueText(value))));
-  return html("article", { class: "whole" }, html("h3", {}, title),
+  return html("article", { class: "whole" }, html("h3", {}, ownTitle(title)),
     kept && html("div", { class: "scroll tall", tabindex: 0, role: "group", "aria-label": title },
       html("table", {}, html("thead", {}, row("th", columns)), html("tbody", {}, kept.map((values) => row("td", values))))),
     html("p", { class: kept ? "note" : null }, text));

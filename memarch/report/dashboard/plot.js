@@ -56,10 +56,10 @@ function drawLine({ style, name, joined, bars, points }, across, up) {
     (point.y === null ? "" : `${i && points[i - 1].y !== null ? "L" : "M"}${across(point.x).toFixed(1)} ${up(point.y).toFixed(1)}`)).join("");
   const intervals = scored.filter((point) => point.low != null && !isPale(style))
     .map((point) => pathThrough([[across(point.x), up(point.low)], [across(point.x), up(point.high)]]));
-  const mark = ({ x, y, flags = [] }) => {
+  const mark = ({ x, y, colour, flags = [] }) => {
     if (bars) {
       const [from, to] = [across(x - bars / 2), across(x + bars / 2)], box = [[from, up(0)], [from, up(y)], [to, up(y)], [to, up(0)]];
-      return svg("path", { d: `${pathThrough(box)}Z`, fill: style.colour, "fill-opacity": 0.6 });
+      return svg("path", { d: `${pathThrough(box)}Z`, fill: colour || style.colour, "fill-opacity": 0.6 });
     }
     const ring = { cx: across(x), cy: up(y), r: 8, fill: "none", stroke: style.colour };
     return [

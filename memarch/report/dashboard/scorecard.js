@@ -27,7 +27,7 @@ function scorecardRows() {
       rows.get(key).scores.set(task, score);
     }
   }
-  const order = (row) => (row.own?.rank ? 0 : row.series.budget === view.budget.bytes ? 2 : 1);
+  const order = (row) => (row.own?.rank ? 0 : row.own?.reference ? 1 : 2);
   return [...rows.values()].sort((a, b) => order(a) - order(b));
 }
 
@@ -59,11 +59,11 @@ function gapButton({ own, number }) {
 
 function scorecardColumns(rows) {
   const { task, panel, problem, chosen, budgetIndex } = view, some = (has) => rows.some((row) => row.own && has(row));
-  const layer = ({ series, number }) => html("div", { class: "layer" },
+  const layer = ({ series, number, own }) => html("div", { class: "layer" },
     html("input", { id: `draw-${number}`, type: "checkbox", checked: chosen.includes(series.label), "aria-label": `Draw ${series.label}`, onchange: () => toggleLayer(series.label) }),
     swatch(styleOf(series)),
     html("span", {}, nameButton(`name-${number}`, series),
-      [series.unbounded && "no budget", series.standIn && "stand-in", report.picked.includes(series.label) && "yours"]
+      [series.unbounded ? "no budget" : own?.reference, series.standIn && "stand-in", report.picked.includes(series.label) && "yours"]
         .map((tag) => tag && html("span", { class: "tag" }, tag))));
   const otherTask = (other) => ({
     key: other.name, title: other.name, falling: true, need: 8,

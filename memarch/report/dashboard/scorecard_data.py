@@ -57,6 +57,7 @@ def _score(column: Column, score: Score) -> dict[str, Any]:
         "rank": score.rank,
         "tied": score.rank != score.last_rank,
         "place": score.place,
+        "reference": column.reference(score.series),
         "leader": score in column.verdict.leaders,
         "atChance": bool(sample and sample.at_chance),
         "estimate": score.estimate,

@@ -82,7 +82,7 @@ function leadOf(column, first, second) {
   const [i, j] = [scored.indexOf(first), scored.indexOf(second)].sort((a, b) => a - b);
   if (i < 0 || i === j) return null;
   const [side, ...estimates] = column.leads[(i * (2 * scored.length - i - 1)) / 2 + j - i - 1];
-  const turned = ([middle, low, high]) => (low === null ? [-middle, null, null] : [-middle, -high, -low]);
+  const turned = ([middle, low, high]) => (low === null ? [0 - middle, null, null] : middle || low || high ? [-middle, -high, -low] : [0, 0, 0]);
   const [estimate, recall] = scored[i] === first ? estimates : estimates.map(turned);
   const seeds = first.bySeed.map(([seed]) => seed).filter((seed) => second.bySeed.some(([other]) => other === seed));
   const tested = seeds.length > 1 && estimate[1] !== null;
