@@ -143,7 +143,7 @@ class _Sheet:
     def __init__(self, width: float, margin: float) -> None:
         self.figure = figure = StyledFigure(figsize=(width, 1), dpi=DPI)
         self.width, self.margin, self.room, self.top = width, margin, width - 2 * margin, margin
-        corner = ScaledTranslation(0, 1, figure.transFigure)
+        corner = ScaledTranslation(0, 1, figure.transFigure)  # type: ignore[arg-type]
         self.from_top = Affine2D().scale(1, -1) + figure.dpi_scale_trans + corner
         self.boxes: dict[Axes, tuple[float, float, float, float]] = {}
 
@@ -210,8 +210,10 @@ class _Sheet:
             return bool(text + columns * handle + (columns - 1) * COLUMN_GAP * em <= self.room)
 
         def sample(style: Style) -> Line2D:
-            apart = style.marker and all(chart.x.scale == "names" for chart in drawn)
-            return Line2D([], [], **line_properties(style) | ({"linestyle": ""} if apart else {}))
+            line = Line2D([], [], **line_properties(style))
+            if style.marker and all(chart.x.scale == "names" for chart in drawn):
+                line.set_linestyle("")
+            return line
 
         fitting = filter(fits, range(1, len(labels) + 1))
         made = self.figure.legend(

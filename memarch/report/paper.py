@@ -87,6 +87,8 @@ class Paper:
         boards: Boards = {p: b for choice in self.choices for p, b in choice.boards().items()}
         shown = {series.label for panel in boards for series in panel.series}
         self._check_present(shown)
+        if not boards:
+            raise UsageError("no layer ran at all of these values together")
         return latex_tables(boards, self.labels, self.inches)
 
     def _bands(self) -> list[Band]:
@@ -173,7 +175,7 @@ class Paper:
             for label in (label for label in choice.layers if label not in shown):
                 scored = [s for s in choice.panel.series if s.label == label and s.scored]
                 cells = sorted({c for s in scored for c in s.scored}, key=choice.panel.position)
-                has = {BUDGET: [format_bytes(s.budget) for s in scored]}
+                has: dict[str, Sequence[Any]] = {BUDGET: [format_bytes(s.budget) for s in scored]}
                 has |= dict(zip(choice.panel.axes, zip(*cells, strict=True), strict=False))
                 there = (f"{k}={','.join(map(str, dict.fromkeys(v)))}" for k, v in has.items())
                 rest = f"it has scores at {' '.join(there)}" if scored else "it has none at all"

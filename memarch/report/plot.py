@@ -109,8 +109,8 @@ def _draw_line(axes: Axes, line: Line, joined: bool) -> None:
     numbers = [(mark.place + line.shift, mark.mean, mark.low, mark.high) for mark in line.marks]
     places, means, lows, highs = np.array(numbers, dtype=float).T  # None becomes NaN, a gap
     pale, colour = line.style == PALE, line.style.colour
-    properties = line_properties(line.style) | {"zorder": 1 if pale else 3}
-    apart = properties | {"linestyle": ""}
+    properties: dict[str, Any] = line_properties(line.style) | {"zorder": 1 if pale else 3}
+    apart: dict[str, Any] = properties | {"linestyle": ""}
     axes.plot(places, means, label=line.label, **properties if joined else apart)
     if pale:
         return

@@ -17,7 +17,7 @@ PIXELS = 1.6
 
 def table(chart: Chart) -> tuple[list[str], list[list[Any]]]:
     """Its columns and rows."""
-    rows = [
+    rows: list[list[Any]] = [
         [mark.x, line.label, mark.mean, mark.low, mark.high]
         for line in chart.lines
         for mark in line.scored
@@ -35,7 +35,7 @@ def table(chart: Chart) -> tuple[list[str], list[list[Any]]]:
 
 
 def plotly_figure(chart: Chart, heading: str) -> dict[str, Any]:
-    traces = []
+    traces: list[dict[str, Any]] = []
     for control in chart.controls:
         path = [pair for stroke in control.strokes for pair in (*stroke, (None, None))][:-1]
         x, y = zip(*path, strict=True)

@@ -117,7 +117,8 @@ def shown(records: Sequence[Record], boards: Boards) -> tuple[dict[str, Any], di
     scorecard = pd.concat([card.table() for card in cards])
     # A layer with no budget stands on each budget's card.
     scorecard = scorecard.drop_duplicates(["panel", "layer", "budget_bytes"])
-    tables, figures = {"results": _table(results), "scorecard": _table(scorecard)}, {}
+    tables = {"results": _table(results), "scorecard": _table(scorecard)}
+    figures: dict[str, Any] = {}
     for number, (panel, styles) in enumerate(usual_styles(boards).items(), 1):
         for chart in charts(panel, styles):
             key = _free_key(
@@ -127,8 +128,8 @@ def shown(records: Sequence[Record], boards: Boards) -> tuple[dict[str, Any], di
             tables[f"{key}_table"] = wandb_charts.table(chart)
     verdicts: dict[str, str] = {}
     for column in (column for card in cards for column in card.columns):
-        name = [column.panel.key.task, *[format_bytes(column.budget)] * bool(column.budget)]
-        verdicts[_free_key("verdict", name, verdicts)] = (
+        parts = [column.panel.key.task, *[format_bytes(column.budget)] * bool(column.budget)]
+        verdicts[_free_key("verdict", parts, verdicts)] = (
             f"{column.panel.title}: {column.verdict.text}"
         )
     return {"tables": tables, "figures": figures}, verdicts
