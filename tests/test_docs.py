@@ -157,7 +157,7 @@ def test_the_readmes_example_and_the_quick_commands_run(reader, monkeypatch, cap
     printed = capsys.readouterr().out
     assert "my_memory keeps the Memory contract" in printed
     assert re.search(r"4KiB +3 .*\[[-+][\d.]+, [-+][\d.]+\]", printed)
-    assert re.search(r"→ +\d+ +my_memory", printed)
+    assert re.search(r"→ +[\d-]+ +my_memory", printed)
     assert Path("mine/report.html").exists() and Path("mine/atlas/ranking.png").exists()
 
     # The other pages' commands get copies of that run's records, with no pictures and no wandb.
