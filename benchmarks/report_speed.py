@@ -47,9 +47,15 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 def opening(path: Path) -> str:
     """From the start of navigation to the first frame after the page is drawn, in a new browser."""
     with browser_page() as page:
+        tools = page.context.new_cdp_session(page)
+        tools.send("Performance.enable")
         page.goto(path.as_uri())
-        seconds = page.evaluate(PAINTED) / 1000
-    return f"{path.stat().st_size / 2**20:.1f} MiB, opens in {seconds:.2f} s on the clock"
+        clock = page.evaluate(PAINTED) / 1000
+        metrics = {m["name"]: m["value"] for m in tools.send("Performance.getMetrics")["metrics"]}
+    return (
+        f"{path.stat().st_size / 2**20:.1f} MiB, which opens in {clock:.2f} s on the clock "
+        f"and {metrics['ProcessTime']:.2f} s of the tab's CPU"
+    )
 
 
 def save_picture(directory: Path, picture: Path, scratch: Path) -> None:

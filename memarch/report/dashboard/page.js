@@ -30,7 +30,6 @@ byId("about").textContent = report.about;
 wireBar();
 wireCard();
 openAddress();
-redraw(); // in case the first drawing brought a scroll bar, and so changed the width
 window.onhashchange = openAddress;
 let resizing;
 window.onresize = () => { clearTimeout(resizing); resizing = setTimeout(redraw, 100); };

@@ -31,12 +31,8 @@ function inUnit(value, unit) {
   return value ? digits(value / size) + suffix : "0";
 }
 
-const ruler = document.createElement("canvas").getContext("2d");
-
-function widthOf(text, size = 12) {
-  ruler.font = `${size}px ${FONT}`;
-  return ruler.measureText(text).width;
-}
+const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: `12px ${FONT}` });
+const widthOf = (text, size = 12) => (ruler.measureText(text).width * size) / 12;
 
 function shortened(text, room, size = 12) {
   const letters = [...text], half = Math.floor((letters.length * room) / widthOf(text, size) / 2) - 1;
