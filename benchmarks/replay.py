@@ -45,7 +45,7 @@ class Tape(TorchDispatchMode):
                 self.before[storage.data_ptr()] = storage, storage.clone()
         result = func(*args, **(kwargs or {}))
         if not (func.is_view or torch.Tag.inplace_view in func.tags):
-            self.calls.append((func, *held, [t.detach() for t in _tensors(result)]))
+            self.calls.append((func, held[0], held[1], [t.detach() for t in _tensors(result)]))
         return result
 
     @torch.no_grad()

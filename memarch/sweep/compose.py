@@ -26,7 +26,7 @@ from yaml import YAMLError
 from memarch.errors import UsageError, blaming, unknown
 from memarch.layers.registry import layer_class, list_layers
 from memarch.sweep.job import KINDS, JobSpec, kind_of
-from memarch.sweep.kinds.layer import layer_defaults, task_defaults, train_defaults
+from memarch.sweep.kinds.choices import layer_defaults, task_defaults, train_defaults
 from memarch.sweep.overrides import Override, parse
 from memarch.sweep.plugins import named_among
 from memarch.sweep.settings import UnknownSetting, defaults_of

@@ -54,6 +54,7 @@ def restore_random_states(states: Mapping[str, Tensor], device: torch.device) ->
         saved, count = states["random/python"].tolist(), len(random.getstate()[1])
         random.setstate((3, tuple(map(int, saved[:count])), next(iter(saved[count:]), None)))
         *words, place, has_spare, spare = states["random/numpy"].tolist()
-        np.random.set_state(("MT19937", np.uint32(words), int(place), int(has_spare), spare))
+        key = np.array(words, np.uint32)
+        np.random.set_state(("MT19937", key, int(place), int(has_spare), spare))
     if "random/cuda" in states and device.type == "cuda":
         torch.cuda.set_rng_state(states["random/cuda"], device)
