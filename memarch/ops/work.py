@@ -22,7 +22,7 @@ def work_of(core: str, call: Arguments) -> Work:
 def _recurrence(call: Arguments) -> Work:
     corrects = call["beta"] is not None or call["erase"] is not None
     per_element = 2 + (call["g"] is not None) + 2 * corrects + 2 * (call["q"] is not None)
-    return Work(per_element * call["k"].numel() * call["v"].shape[-1])
+    return Work(per_element * call["v"].numel() * call["k"].shape[-1])
 
 
 def _scan(call: Arguments) -> Work:
