@@ -4,6 +4,11 @@ import torch
 from torch import Tensor
 
 
+def is_traced() -> bool:
+    """Whether torch.compile or torch.export is recording this call, which then has no values."""
+    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+
+
 def check_shapes(op: str, **tensors: tuple[Tensor | None, str]) -> dict[str, int]:
     """Check each tensor against its named axes, such as "batch time", and return their sizes."""
     sizes: dict[str, int] = {}

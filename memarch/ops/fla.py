@@ -5,6 +5,7 @@ no step size for each token and no pending sum, and adds a residual inside the o
 """
 
 import importlib
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from memarch.ops.packing import sequence_lengths, with_repeated_keys
 from memarch.ops.recurrence_chunked import STRONGEST_DECAY
 from memarch_kernels.common import block_size, check_supported
 
@@ -26,9 +28,11 @@ class _Call(NamedTuple):
     state: Any
 
 
-def linear_recurrence(*, scale: float, **tensors: Any) -> tuple[Tensor | None, Tensor]:
+def linear_recurrence(
+    *, scale: float, cu_seqlens: Tensor | None = None, **tensors: Any
+) -> tuple[Tensor | None, Tensor]:
     """Takes q, k, v, g, beta, erase and state, by name."""
-    x = _Call(**tensors)
+    x = _Call(**with_repeated_keys(tensors))  # only some of FLA's ops share key heads
     check_supported(x.k, d_k=x.k.shape[-1], d_v=x.v.shape[-1])
     if x.erase is not None and x.k.dtype == torch.float32:
         raise NotImplementedError("FLA's DPLR kernel, which `erase` needs, is for 16-bit inputs")
@@ -37,11 +41,15 @@ def linear_recurrence(*, scale: float, **tensors: Any) -> tuple[Tensor | None, T
         q=x.q if reads else torch.zeros_like(x.k),  # FLA always reads
         g=None if x.g is None else x.g.clamp_min(STRONGEST_DECAY),
     )
-    d_k = x.k.shape[-1]
-    decodes_kda = x.k.shape[1] == 1 and x.beta is not None and x.g is not None and x.g.ndim == 4
+    if cu_seqlens is not None:
+        # FLA caches its chunk lists by the tensor's identity, and would miss a change in place.
+        lengths = sequence_lengths(cu_seqlens, x.k.shape[1])
+        cu_seqlens = cu_seqlens.new_tensor([0, *accumulate(lengths)])
+    d_k, decodes = x.k.shape[-1], x.k.shape[1] == 1 and cu_seqlens is None
+    decodes_kda = decodes and x.beta is not None and x.g is not None and x.g.ndim == 4
     if x.erase is not None or decodes_kda:
         x = _with_padded_keys(x, block_size(d_k) - d_k)
-    o, state = _Decode.apply(scale, *x) if x.k.shape[1] == 1 else _run("chunk", x, scale)
+    o, state = _Decode.apply(scale, *x) if decodes else _run("chunk", x, scale, cu_seqlens)
     return o.to(x.v.dtype) if reads else None, state[:, :, :d_k].contiguous()
 
 
@@ -58,10 +66,12 @@ def _with_padded_keys(x: _Call, extra: int) -> _Call:
     )
 
 
-def _run(form: str, x: _Call, scale: float) -> tuple[Tensor, Tensor]:
+def _run(
+    form: str, x: _Call, scale: float, cu_seqlens: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """`form` is "chunk" or "fused_recurrent". Gates go by position: their names differ by form."""
     per_channel = x.g is not None and x.g.ndim == 4
-    named: dict[str, Any] = {}
+    named: dict[str, Any] = {"cu_seqlens": cu_seqlens}
     if x.erase is not None:
         g = _no_decay(x.k) if x.g is None else x.g
         op, gates = "dplr_delta_rule", [x.erase, -x.k, g.reshape(*g.shape[:3], -1).expand_as(x.k)]
@@ -71,7 +81,7 @@ def _run(form: str, x: _Call, scale: float) -> tuple[Tensor, Tensor]:
         op, gates = "delta_rule", [x.beta]
     else:
         op, gates = "kda" if per_channel else "gated_delta_rule", []
-        named = {"g": _no_decay(x.k) if x.g is None else x.g, "beta": x.beta}
+        named |= {"g": _no_decay(x.k) if x.g is None else x.g, "beta": x.beta}
     function = getattr(importlib.import_module("fla.ops"), f"{form}_{op}")
     return function(
         x.q, x.k, x.v, *gates, **named, scale=scale, initial_state=x.state, output_final_state=True

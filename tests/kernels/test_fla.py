@@ -9,7 +9,7 @@ from memarch.ops import BackendError, linear_recurrence
 from memarch.ops.parity import error_limit, outputs_and_gradients, relative_error
 from memarch.ops.recurrence import reference_recurrence
 from tests.kernels.harness import run_python
-from tests.ops.calls import DECAYS, RULES, recurrence_call, with_strided_tensors
+from tests.ops.calls import DECAYS, RULES, packed_call, recurrence_call, with_strided_tensors
 
 if importlib.util.find_spec("fla") is None:
     pytest.skip("flash-linear-attention is not installed", allow_module_level=True)
@@ -62,6 +62,23 @@ def test_every_mode(device, rule, decay, dtype, time):
     """One token runs the recurrent kernel, then the chunked one for the gradients."""
     shape = (1, time, 1, 20, 24)
     assert_passes_parity(recurrence_call(rule, decay, shape=shape, dtype=dtype, device=device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rule", "decay", "dtype"), ONE_FOR_EACH_KERNEL, ids=str)
+def test_packed_sequences_and_shared_key_heads(device, rule, decay, dtype):
+    call = packed_call((0, 3, 0, 66, 1, 0), rule, decay, heads=(1, 2), dtype=dtype, device=device)
+    assert_passes_parity(call)
+
+
+def test_offsets_may_change_in_place(device):
+    call = packed_call((0, 3), "plain", heads=(1, 1), device=device)
+    fla.linear_recurrence(**call)
+    call["cu_seqlens"][1] = 1
+    for actual, expected in zip(
+        fla.linear_recurrence(**call), reference_recurrence(**call), strict=True
+    ):
+        assert relative_error(actual, expected) <= error_limit(call, device)
 
 
 def test_state_alone_from_an_empty_memory(device):

@@ -1,5 +1,7 @@
 """Seeded calls to the recurrence and to TTT, as the keyword arguments that their backends take."""
 
+from itertools import accumulate
+
 import torch
 
 from memarch.ops.parity import Draw
@@ -34,6 +36,23 @@ def recurrence_call(
         "scale": d_k**-0.5,
         **changes,
     }
+
+
+def packed_call(lengths, rule="delta", decay="scalar", *, heads=(2, 4), widths=(5, 7), **changes):
+    """One row of sequences, with `heads` key heads and value heads. No lengths: a plain batch."""
+    key_heads, value_heads = heads
+    rows = (1, sum(lengths)) if lengths else (2, 37)
+    call = recurrence_call(rule, decay, shape=(*rows, value_heads, *widths), **changes)
+    for name in "qk":
+        if call[name] is not None:
+            call[name] = call[name][:, :, :: value_heads // key_heads].contiguous()
+    if lengths:
+        device = call["k"].device
+        call["cu_seqlens"] = torch.tensor([0, *accumulate(lengths)], device=device)
+        if call["state"] is not None:
+            shape = len(lengths), value_heads, *widths
+            call["state"] = Draw(device, seed=2).normal(*shape, like=call["state"])
+    return call
 
 
 def ttt_call(

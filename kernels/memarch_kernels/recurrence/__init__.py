@@ -11,6 +11,9 @@ With tokens as rows, G the running sum of g in a chunk, S the state entering it,
 Forward, `prepare` finds P and (I + L)⁻¹ for every chunk at once, and `scan` walks the chunks.
 Backward, `scan` replays the states and walks back, and `gradients` finishes every chunk at once.
 No two programs write one element, and none reads what its own launch writes.
+
+A packed sequence's chunks start at its own first token, so no tile holds two sequences. Programs
+find their tokens in `cu_seqlens` themselves, and the host never reads it.
 """
 
 from typing import Any
@@ -26,31 +29,31 @@ from memarch_kernels.recurrence.launches import Call, Plan, Saved
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, scale: float, for_backward: bool, *tensors: Any
+        ctx: Any, scale: float, for_backward: bool, cu_seqlens: Tensor | None, *tensors: Any
     ) -> tuple[Tensor | None, Tensor]:
         call = Call(*tensors)
         saved: tuple[Tensor | None, ...] = ()
         with on_device_of(call.k):
-            plan = Plan(call, scale)
-            if plan.time == 1:
+            plan = Plan(call, scale, cu_seqlens)
+            if plan.decodes:
                 o, final = plan.step()
             else:
                 o, final, saved = plan.forward(for_backward)
         ctx.scale = scale
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, *saved)
+        ctx.save_for_backward(cu_seqlens, *tensors, *saved)
         return o, final
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_o: Tensor | None, d_final: Tensor | None) -> tuple[Any, ...]:
-        tensors, count = ctx.saved_tensors, len(Call._fields)
+        (cu_seqlens, *tensors), count = ctx.saved_tensors, len(Call._fields)
         call = Call(*tensors[:count])
         with on_device_of(call.k):
-            plan = Plan(call, ctx.scale)
+            plan = Plan(call, ctx.scale, cu_seqlens)
             # A decode step saves nothing, so its token is run again as a chunk.
-            saved = plan.forward(True)[2] if plan.time == 1 else Saved(*tensors[count:])
-            return None, None, *plan.backward(saved, d_o, d_final)
+            saved = plan.forward(True)[2] if plan.decodes else Saved(*tensors[count:])
+            return None, None, None, *plan.backward(saved, d_o, d_final)
 
 
 def linear_recurrence(
@@ -63,8 +66,10 @@ def linear_recurrence(
     erase: Tensor | None,
     state: Tensor | None,
     scale: float,
+    cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     """The Triton backend of `memarch.ops.linear_recurrence`."""
     check_supported(k, d_k=k.shape[-1], d_v=v.shape[-1])
     call = Call(q, k, v, g, beta, erase, state)
-    return _Recurrence.apply(scale, needs_gradient(*call), *call)
+    offsets = None if cu_seqlens is None else cu_seqlens.contiguous()
+    return _Recurrence.apply(scale, needs_gradient(*call), offsets, *call)

@@ -95,7 +95,7 @@ def _gates_between(terms: tl.tensor, LAG: tl.constexpr, DTYPE: tl.constexpr) -> 
     return tl.sum(tl.where(_readers_of(token, 0), 0.0, later_readers), 1)
 
 
-@triton.jit(do_not_specialize=["time", "heads"])
+@triton.jit(do_not_specialize=["time", "heads", "cu_seqlens", "count"])
 def scalar_decay_gradients(
     q: Strided,
     k: Strided,
@@ -117,6 +117,8 @@ def scalar_decay_gradients(
     scale: float,
     time: tl.tensor,
     heads: tl.tensor,
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
     LAG: tl.constexpr,
     LEVELS: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -124,7 +126,7 @@ def scalar_decay_gradients(
 ) -> None:
     """`d_u` comes with `probe`. Without β it is `d_v`, which the scan has already filled."""
     dtype: tl.constexpr = k.data.dtype.element_ty
-    at = locate_own_chunk(time, heads, 1 << LEVELS)
+    at = locate_own_chunk(time, heads, cu_seqlens, count, 1 << LEVELS)
     gates, strength = bounded(load_gate(g, at, 0.0)), load_gate(beta, at, 1.0)
     total = running_sum(gates, dtype)
     d_gates, d_strength = tl.zeros_like(gates), tl.zeros_like(gates)
@@ -185,7 +187,7 @@ def scalar_decay_gradients(
         store_gate(d_g, at, d_gates + decay * tl.sum(d_chunk) + tl.sum(shares, 1))
 
 
-@triton.jit(do_not_specialize=["time", "heads"])
+@triton.jit(do_not_specialize=["time", "heads", "cu_seqlens", "count"])
 def channel_decay_gradients(
     q: Strided,
     k: Strided,
@@ -207,13 +209,15 @@ def channel_decay_gradients(
     scale: float,
     time: tl.tensor,
     heads: tl.tensor,
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
     LAG: tl.constexpr,
     LEVELS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = k.data.dtype.element_ty
-    at = locate_own_chunk(time, heads, 1 << LEVELS)
+    at = locate_own_chunk(time, heads, cu_seqlens, count, 1 << LEVELS)
     token, strength = tl.arange(0, 1 << LEVELS), load_gate(beta, at, 1.0)
     if beta is not None:
         d_strength = _through_values(v, d_v, d_u, at, strength)

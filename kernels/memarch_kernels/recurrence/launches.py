@@ -25,7 +25,7 @@ from memarch_kernels.recurrence.prepare import (
 )
 from memarch_kernels.recurrence.scan import scan_backward, scan_forward
 from memarch_kernels.recurrence.step import decode_step
-from memarch_kernels.recurrence.tiles import strided, strided_state
+from memarch_kernels.recurrence.tiles import Strided, strided, strided_state
 
 KIB = 1024
 SCRATCH_BYTES = 24 * KIB  # for a scan's changes of layout
@@ -90,10 +90,11 @@ class Saved(NamedTuple):
 class Plan:
     """Runs the launches of one call."""
 
-    def __init__(self, call: Call, scale: float) -> None:
+    def __init__(self, call: Call, scale: float, cu_seqlens: Tensor | None) -> None:
         self.call, self.scale = call, scale
-        self.batch, self.time, self.heads, self.d_k = call.k.shape
-        self.d_v = call.v.shape[-1]
+        self.sequences, self.time, self.heads, self.d_v = call.v.shape
+        self.d_k = call.k.shape[-1]
+        self.decodes = self.time == 1 and cu_seqlens is None
         self.probe = call.erase if call.beta is None else call.k
         self.per_channel = call.g is not None and call.g.ndim == 4
         self.chunk = chunk_size(self.d_k, call.k.dtype)
@@ -102,12 +103,16 @@ class Plan:
         self.key_block = block_size(self.d_k, 16 if self.per_channel else self.block)
         self.scan_values = scan_values(self.d_k, self.d_v, call.k.dtype)
         self.chunks = -(-self.time // self.chunk)
-        self.slots = self.batch * self.heads * self.chunks
+        self.slots = self.sequences * self.heads * self.chunks
+        self.packing: dict[str, Any] = {"cu_seqlens": cu_seqlens, "count": None}
+        if cu_seqlens is not None:
+            self.sequences = self.packing["count"] = len(cu_seqlens) - 1
+            self.slots = self.heads * (self.time // self.chunk + self.sequences)
 
     def step(self) -> tuple[Tensor | None, Tensor]:
         o, final = self._outputs()
         decode_step[self._value_grid(STEP_VALUES)](
-            *map(strided, self.call[:-1]),
+            *self._strided(*self.call[:-1]),
             strided_state(self.call.state),
             strided(o),
             strided_state(final),
@@ -126,7 +131,7 @@ class Plan:
         corrected = self.probe is not None
         written = empty_like(v) if corrected and for_backward else v
         scan_forward[self._value_grid(self.scan_values)](
-            *map(strided, (*operands, v)),
+            *self._strided(*operands, v),
             prepared,
             initial=strided_state(self.call.state),
             o=strided(o),
@@ -140,13 +145,13 @@ class Plan:
 
     def backward(self, saved: Saved, d_o: Tensor | None, d_final: Tensor | None) -> Call:
         call = self.call if d_o is not None else self.call._replace(q=None)
-        d = Call(*map(empty_like, call))
+        d = Call(*map(self._for_each_head, call[:2]), *map(empty_like, call[2:]))
         d_u = d.v if call.beta is None else empty_like(call.v)
         prepared = Prepared(saved.scores, saved.inverse, saved.weights, saved.decay)
         states, d_states = (call.k.new_empty(self.slots, self.d_v, self.d_k) for _ in range(2))
         # Once R is known the states follow from plain writes, so they need not be kept.
         scan_forward[self._value_grid(self.scan_values)](
-            *map(strided, (None, saved.k, None, saved.written)),
+            *self._strided(None, saved.k, None, saved.written),
             prepared,
             initial=strided_state(call.state),
             o=None,
@@ -157,7 +162,7 @@ class Plan:
             **self._scan_options(queries=False, probes=False),
         )
         scan_backward[self._value_grid(self.scan_values)](
-            *map(strided, (None if d_o is None else saved.q, saved.k, saved.probe)),
+            *self._strided(None if d_o is None else saved.q, saved.k, saved.probe),
             prepared,
             d_o=strided(d_o),
             d_final=strided_state(d_final),
@@ -168,16 +173,16 @@ class Plan:
         )
         kernel = channel_decay_gradients if self.per_channel else scalar_decay_gradients
         kernel[(self.slots,)](
-            *map(strided, (call.q, call.k, self.probe, call.v, call.g, call.beta)),
-            *map(strided, (d.q, d.k, d.erase, d.v, d.g, d.beta)),
-            *map(strided, (saved.written, d_o, None if self.probe is None else d_u)),
+            *self._strided(call.q, call.k, self.probe, call.v, call.g, call.beta),
+            *self._strided(d.q, d.k, d.erase, d.v, d.g, d.beta),
+            *self._strided(saved.written, d_o, None if self.probe is None else d_u),
             states,
             d_states,
             BLOCK_K=self.key_block,
             BLOCK_V=block_size(self.d_v, self.block),
             **self._chunk_options(),
         )
-        return d
+        return d._replace(q=self._for_each_key_head(d.q), k=self._for_each_key_head(d.k))
 
     def _prepare(self) -> tuple[tuple[Any, Any, Any], Prepared]:
         q, k, _, g, beta, _, _ = self.call
@@ -188,29 +193,43 @@ class Plan:
             weights=k.new_empty(self.slots, WEIGHT_ROWS.value, self.chunk, dtype=torch.float32),
             decay=k.new_empty(self.slots, self.d_k if self.per_channel else 1, dtype=torch.float32),
         )
-        arguments = (*map(strided, (q, k, self.probe, g, beta)), prepared)
+        arguments = (*self._strided(q, k, self.probe, g, beta), prepared)
         if not self.per_channel:
             prepare_scalar_decay[(self.slots,)](*arguments, **self._chunk_options())
             return (q, k, self.probe), prepared
-        decayed = empty_like(q), empty_like(k), empty_like(self.probe)
+        decayed = self._for_each_head(q), self._for_each_head(k), self._for_each_head(self.probe)
         prepare_channel_decay[(self.slots,)](
-            *arguments, *map(strided, decayed), BLOCK_K=self.key_block, **self._chunk_options()
+            *arguments, *self._strided(*decayed), BLOCK_K=self.key_block, **self._chunk_options()
         )
         return decayed, prepared
 
+    def _strided(self, *sequences: Tensor | None) -> list[Strided | None]:
+        return [strided(x, self.heads) for x in sequences]
+
+    def _for_each_head(self, x: Tensor | None) -> Any:
+        """A buffer like a query or key, but for every value head: no two may write one element."""
+        return None if x is None else x.new_empty(*x.shape[:2], self.heads, self.d_k)
+
+    def _for_each_key_head(self, gradient: Tensor | None) -> Any:
+        key_heads = self.call.k.shape[2]
+        if gradient is None or key_heads == self.heads:
+            return gradient
+        return gradient.unflatten(2, (key_heads, -1)).sum(3)
+
     def _outputs(self) -> tuple[Tensor | None, Tensor]:
         q, v = self.call.q, self.call.v
-        final = v.new_empty(self.batch, self.heads, self.d_k, self.d_v, dtype=torch.float32)
+        final = v.new_empty(self.sequences, self.heads, self.d_k, self.d_v, dtype=torch.float32)
         return None if q is None else empty_like(v), final
 
     def _value_grid(self, values: int) -> tuple[int]:
-        return (self.batch * self.heads * -(-self.d_v // values),)
+        return (self.sequences * self.heads * -(-self.d_v // values),)
 
     def _chunk_options(self) -> dict[str, Any]:
         return {
             "scale": self.scale,
             "time": self.time,
             "heads": self.heads,
+            **self.packing,
             "LAG": int(self.call.erase is not None),
             "LEVELS": self.chunk.bit_length() - 1,
             "num_stages": 3 if shared_memory_bytes() > 64 * KIB else 1,
@@ -225,6 +244,7 @@ class Plan:
             # Triton 3.6's interpreter cannot loop up to a run-time bound under NumPy 2.4.
             "chunks": tl.constexpr(self.chunks) if INTERPRETED else self.chunks,
             "heads": self.heads,
+            **self.packing,
             "PROBE_IS_KEY": probe_is_key,
             "PER_CHANNEL": self.per_channel,
             "CHUNK": self.chunk,

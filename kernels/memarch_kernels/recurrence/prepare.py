@@ -52,7 +52,7 @@ def weights_of(prepared: Prepared, at: Chunk, ROW: tl.constexpr) -> tl.tensor:
     return prepared.weights + (at.slot * WEIGHT_ROWS + ROW) * size + tl.arange(0, size)
 
 
-@triton.jit(do_not_specialize=["time", "heads"])
+@triton.jit(do_not_specialize=["time", "heads", "cu_seqlens", "count"])
 def prepare_scalar_decay(
     q: Strided,
     k: Strided,
@@ -63,12 +63,14 @@ def prepare_scalar_decay(
     scale: float,
     time: tl.tensor,
     heads: tl.tensor,
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
     LAG: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
     """One gate a token, or none: decay becomes weights, and the scans read q and k in place."""
     dtype: tl.constexpr = k.data.dtype.element_ty
-    at = locate_own_chunk(time, heads, 1 << LEVELS)
+    at = locate_own_chunk(time, heads, cu_seqlens, count, 1 << LEVELS)
     gates, strength = bounded(load_gate(g, at, 0.0)), load_gate(beta, at, 1.0)
     total = running_sum(gates, dtype)
     from_start, reach, to_end, decay = scalar_decays(total, gates, LAG)
@@ -87,7 +89,7 @@ def prepare_scalar_decay(
         tl.store(square_of(prepared.inverse, at), inverse.to(dtype))
 
 
-@triton.jit(do_not_specialize=["time", "heads"])
+@triton.jit(do_not_specialize=["time", "heads", "cu_seqlens", "count"])
 def prepare_channel_decay(
     q: Strided,
     k: Strided,
@@ -101,13 +103,15 @@ def prepare_channel_decay(
     scale: float,
     time: tl.tensor,
     heads: tl.tensor,
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
     LAG: tl.constexpr,
     LEVELS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     """One gate a channel: the scans read copies of q, k and the probe with the decay applied."""
     dtype: tl.constexpr = k.data.dtype.element_ty
-    at = locate_own_chunk(time, heads, 1 << LEVELS)
+    at = locate_own_chunk(time, heads, cu_seqlens, count, 1 << LEVELS)
     token = tl.arange(0, 1 << LEVELS)
     strength = load_gate(beta, at, 1.0)
     tl.store(weights_of(prepared, at, READ), scale)

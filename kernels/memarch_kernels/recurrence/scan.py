@@ -18,6 +18,7 @@ from memarch_kernels.recurrence.tiles import (
     locate_own_values,
     matmul,
     snapshot_of,
+    span_of,
     square_of,
     store,
 )
@@ -39,7 +40,7 @@ def _chunk_decay(
     return decay
 
 
-@triton.jit(do_not_specialize=["keep_written", "time", "chunks", "heads"])
+@triton.jit(do_not_specialize=["keep_written", "time", "chunks", "heads", "cu_seqlens", "count"])
 def scan_forward(
     q: Strided,
     k: Strided,
@@ -55,6 +56,8 @@ def scan_forward(
     time: tl.tensor,
     chunks: tl.tensor,
     heads: tl.tensor,
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
     PROBE_IS_KEY: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -68,10 +71,13 @@ def scan_forward(
     """
     dtype: tl.constexpr = k.data.dtype.element_ty
     sequence, values, rows = locate_own_values(heads, v.width, BLOCK_V)
+    span = span_of(sequence, time, heads, cu_seqlens, count, CHUNK)
+    if cu_seqlens is not None:
+        chunks = tl.cdiv(span.length, CHUNK)
     channels = tl.arange(0, BLOCK_K)
     state = load_state(initial, rows, channels)
     for index in tl.range(chunks, num_stages=STAGES):
-        at = locate(sequence, index, time, heads, CHUNK)
+        at = locate(span, index, CHUNK)
         keys, entering = load(k, at, channels), state.to(dtype)
         if states is not None:
             offsets, mask = snapshot_of(at, values, channels, v.width, k.width)
@@ -96,7 +102,7 @@ def scan_forward(
         store(final, rows, channels, state)
 
 
-@triton.jit(do_not_specialize=["time", "chunks", "heads"])
+@triton.jit(do_not_specialize=["time", "chunks", "heads", "cu_seqlens", "count"])
 def scan_backward(
     q: Strided,
     k: Strided,
@@ -110,6 +116,8 @@ def scan_backward(
     time: tl.tensor,
     chunks: tl.tensor,
     heads: tl.tensor,
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
     PROBE_IS_KEY: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -120,11 +128,14 @@ def scan_backward(
     """Fill the gradients of U, of the initial state, and of the state leaving each chunk."""
     dtype: tl.constexpr = k.data.dtype.element_ty
     sequence, values, rows = locate_own_values(heads, d_u.width, BLOCK_V)
+    span = span_of(sequence, time, heads, cu_seqlens, count, CHUNK)
+    if cu_seqlens is not None:
+        chunks = tl.cdiv(span.length, CHUNK)
     channels = tl.arange(0, BLOCK_K)
     d_state = load_state(d_final, rows, channels)
     for done in tl.range(chunks, num_stages=STAGES):
         # The tensor comes first, since `chunks` is a constant under the interpreter.
-        at = locate(sequence, -done + chunks - 1, time, heads, CHUNK)
+        at = locate(span, -done + chunks - 1, CHUNK)
         keys, d_leaving = load(k, at, channels), d_state.to(dtype)
         offsets, mask = snapshot_of(at, values, channels, d_u.width, k.width)
         tl.store(d_states + offsets, d_leaving, mask)

@@ -11,6 +11,7 @@ from memarch_kernels.recurrence.tiles import (
     load_state,
     locate,
     locate_own_values,
+    span_of,
     store,
 )
 
@@ -39,7 +40,7 @@ def decode_step(
 ) -> None:
     sequence, values, rows = locate_own_values(heads, v.width, BLOCK_V)
     channels = tl.arange(0, BLOCK_K)
-    at = locate(sequence, 0, 1, heads, 1)
+    at = locate(span_of(sequence, 1, heads, None, None, 1), 0, 1)
     state, key = load_state(initial, rows, channels), _row(k, at, channels)
     update = tl.reshape(_row(v, at, values), (BLOCK_V,))
     if erase is not None:

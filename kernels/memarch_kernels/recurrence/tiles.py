@@ -23,6 +23,18 @@ class Strided(NamedTuple):
     head_stride: Any
     column_stride: Any
     width: Any
+    group: Any
+    """How many consecutive heads of a launch share each head of this tensor."""
+
+
+class Span(NamedTuple):
+    """All the tokens of one head of one sequence. The fields are as in its first `Chunk`."""
+
+    batch: Any
+    head: Any
+    first: Any
+    length: Any
+    slot: Any
 
 
 class Chunk(NamedTuple):
@@ -38,13 +50,17 @@ class Chunk(NamedTuple):
     """The position in buffers that hold one entry for each chunk."""
 
 
-def strided(x: Tensor | None) -> Strided | None:
-    """A sequence, whose rows are tokens. A gate without channels has width 1."""
+def strided(x: Tensor | None, heads: int | None = None) -> Strided | None:
+    """A sequence, whose rows are tokens. A gate without channels has width 1.
+
+    `heads` are those of the launch, where `x` may have fewer.
+    """
     if x is None:
         return None
     batch, row, head = x.stride()[:3]
     column, width = (x.stride(3), x.shape[3]) if x.ndim == 4 else (0, 1)
-    return Strided(x, batch - x.shape[1] * row, row, head, column, tl.constexpr(width))
+    group = tl.constexpr(1 if heads is None else heads // x.shape[2])
+    return Strided(x, batch - x.shape[1] * row, row, head, column, tl.constexpr(width), group)
 
 
 def strided_state(x: Tensor | None) -> Strided | None:
@@ -53,22 +69,64 @@ def strided_state(x: Tensor | None) -> Strided | None:
 
 
 @triton.jit
-def locate(
-    sequence: tl.tensor, index: tl.tensor, time: tl.tensor, heads: tl.tensor, CHUNK: tl.constexpr
-) -> Chunk:
-    """Chunk `index` of `sequence`, which counts heads and then batches."""
-    # A tensor comes first: Triton 3.8's interpreter cannot add one to a constant.
-    valid = tl.arange(0, CHUNK) + index * CHUNK < time
-    slot = sequence * tl.cdiv(time, CHUNK) + index
-    batch = sequence // heads
-    return Chunk(batch, sequence % heads, batch * time + index * CHUNK, valid, slot)
+def _offset(cu_seqlens: tl.tensor, number: tl.tensor, time: tl.tensor) -> tl.tensor:
+    """Kept within the row, since the host cannot check what a replayed CUDA graph is given."""
+    return tl.minimum(tl.maximum(tl.load(cu_seqlens + number).to(tl.int64), 0), time)
 
 
 @triton.jit
-def locate_own_chunk(time: tl.tensor, heads: tl.tensor, CHUNK: tl.constexpr) -> Chunk:
-    """For a launch with one program a chunk."""
-    program, chunks = tl.program_id(0), tl.cdiv(time, CHUNK)
-    return locate((program // chunks).to(tl.int64), program % chunks, time, heads, CHUNK)
+def span_of(
+    sequence: tl.tensor,
+    time: tl.tensor,
+    heads: tl.tensor,
+    cu_seqlens: tl.tensor,
+    count: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> Span:
+    """`sequence` counts heads, and then batches or the `count` packed sequences.
+
+    Packed sequence n has the slots from start // CHUNK + n on. That leaves room for its chunks and
+    at most one spare, so a head needs time // CHUNK + count slots whatever the offsets are.
+    """
+    number, head = sequence // heads, sequence % heads
+    if cu_seqlens is None:
+        span = Span(number, head, number * time, time, sequence * tl.cdiv(time, CHUNK))
+    else:
+        start, stop = _offset(cu_seqlens, number, time), _offset(cu_seqlens, number + 1, time)
+        slot = head * (time // CHUNK + count) + start // CHUNK + number
+        span = Span(tl.zeros_like(number), head, start, (stop - start).to(tl.int32), slot)
+    return span
+
+
+@triton.jit
+def locate(span: Span, index: tl.tensor, CHUNK: tl.constexpr) -> Chunk:
+    # A tensor comes first: Triton 3.8's interpreter cannot add one to a constant.
+    valid = tl.arange(0, CHUNK) + index * CHUNK < span.length
+    return Chunk(span.batch, span.head, span.first + index * CHUNK, valid, span.slot + index)
+
+
+@triton.jit
+def locate_own_chunk(
+    time: tl.tensor, heads: tl.tensor, cu_seqlens: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
+) -> Chunk:
+    """For a launch with one program a slot. A spare slot has no valid rows."""
+    program = tl.program_id(0)
+    if cu_seqlens is None:
+        chunks = tl.cdiv(time, CHUNK)
+        span = span_of((program // chunks).to(tl.int64), time, heads, None, None, CHUNK)
+        index = program % chunks
+    else:
+        slots = time // CHUNK + count
+        # Bisect for the last sequence that starts at or before this slot.
+        low, high = tl.zeros_like(count), count
+        while high - low > 1:
+            middle = (low + high) // 2
+            reached = _offset(cu_seqlens, middle, time) // CHUNK + middle <= program % slots
+            low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+        sequence = low.to(tl.int64) * heads + program // slots
+        span = span_of(sequence, time, heads, cu_seqlens, count, CHUNK)
+        index = tl.maximum(program - span.slot, 0).to(tl.int32)
+    return locate(span, index, CHUNK)
 
 
 @triton.jit
@@ -83,12 +141,17 @@ def locate_own_values(
     sequence = (tl.program_id(0) // blocks).to(tl.int64)
     block = tl.program_id(0) % blocks
     values = block * BLOCK_V + tl.arange(0, BLOCK_V)
-    return sequence, values, locate(sequence, block, D_V, heads, BLOCK_V)
+    return (
+        sequence,
+        values,
+        locate(span_of(sequence, D_V, heads, None, None, BLOCK_V), block, BLOCK_V),
+    )
 
 
 @triton.jit
 def _row_pointers(x: Strided, at: Chunk) -> tl.tensor:
-    first = x.data + at.batch * x.batch_gap + at.head * x.head_stride + at.first * x.row_stride
+    head = at.head // x.group
+    first = x.data + at.batch * x.batch_gap + head * x.head_stride + at.first * x.row_stride
     return first + tl.arange(0, at.valid.shape[0]).to(tl.int64) * x.row_stride
 
 
