@@ -4,6 +4,7 @@ Sequences are `[batch, time, heads, dim]`, recurrent states `[batch, heads, d_k,
 logarithms, and the default scale is d_k^-½.
 """
 
+from memarch.ops import library as library  # registers torch.ops.memarch
 from memarch.ops.dispatch import BackendError
 from memarch.ops.experts import swiglu_experts
 from memarch.ops.recurrence import gated_delta_rule, linear_recurrence
