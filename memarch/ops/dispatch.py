@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from memarch.ops.arguments import is_traced
 from memarch.ops.parity import Arguments, ParityError, Probe, check_parity
 
 BACKENDS = ("auto", "reference", "torch", "triton", "fla", "numba")
@@ -85,6 +86,8 @@ class Core:
 
     def __call__(self, backend: str, **arguments: Any) -> Any:
         check_backend_name(backend)
+        if is_traced():  # see library.py
+            return getattr(torch.ops.memarch, self.name)(backend, **arguments)
         device = next(a.device for a in arguments.values() if isinstance(a, Tensor))
         # Each backend sets its own precision; autocast would lower that of states and solves.
         with without_autocast(device), contextlib.ExitStack() as watched:
