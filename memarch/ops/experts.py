@@ -6,7 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from memarch.ops.arguments import accumulator_dtype, check_same_dtype, check_shapes, holds_integers
+from memarch.ops.arguments import (
+    accumulator_dtype,
+    check_same_dtype,
+    check_shapes,
+    holds_integers,
+    is_traced,
+)
 from memarch.ops.dispatch import Core
 from memarch.ops.parity import PROBE_TIME, Arguments, Draw
 
@@ -45,7 +51,7 @@ def swiglu_experts(
         )
     if not holds_integers(route):
         raise TypeError(f"swiglu_experts: route must be integers, got {route.dtype}")
-    if route.is_cpu:
+    if route.is_cpu and not is_traced():
         low, high = map(int, route.aminmax())
         if low < 0 or high >= sizes["experts"]:
             raise ValueError(
