@@ -56,6 +56,16 @@ def case(
     return Case(name, linear_recurrence, arguments, in_fla(fla) if fla else None)
 
 
+def packed(time: int, sequences: int, decay: str) -> Case:
+    """The delta rule on one row of packed sequences, with two value heads to a key head."""
+    plain = case((1, time, *LARGE[2:]), decay, "delta")
+    heads, d_k = LARGE[2:4]
+    arguments = {name: meta(1, time, heads // 2, d_k, dtype=torch.bfloat16) for name in "qk"}
+    arguments["cu_seqlens"] = meta(sequences + 1, dtype=torch.int32, grad=False)
+    name = f"{plain.name}, {sequences} packed, {heads // 2} key heads"
+    return Case(name, linear_recurrence, {**plain.arguments, **arguments})
+
+
 HEADLINE = [
     case(LARGE, "scalar", "delta", fla="chunk_gated_delta_rule"),
     case(SMALL, "scalar", "delta", fla="chunk_gated_delta_rule"),
@@ -78,4 +88,4 @@ MATRIX = [
         (100, 4, 256, "no", "delta", False),
         (1, 24, 4, "channel", "plain", True),
     )
-]
+] + [packed(32768, 16, "scalar"), packed(77, 1, "scalar"), packed(32768, 16, "channel")]

@@ -45,3 +45,12 @@ def test_another_length_and_batch_reuse_the_compiled_code():
 def test_decoding_is_one_launch_and_allocates_only_its_results():
     row = traced("T=1 ")
     assert (len(row["launches"]), row["total_mib"], row["torch_ops"]) == (1, 0, [])
+
+
+@pytest.mark.slow
+def test_packed_calls_share_their_compiled_code_and_prepare_nothing_on_the_host():
+    rows = static_figures("recurrence", "matrix", "sm90")
+    many, one = (row for row in rows if "packed" in row["case"] and "scalar" in row["case"])
+    assert [x["code_hash"] for x in many["launches"]] == [x["code_hash"] for x in one["launches"]]
+    assert (many["forward_launches"], len(many["launches"])) == (2, 5)
+    assert many["torch_ops"] == ["sum.dim_IntList"] * 2  # the shared heads' gradients
