@@ -74,14 +74,15 @@ def test_shared_key_heads_in_a_batch(device, decay, time):
         assert_matches_reference(kernel, reference_recurrence, call)
 
 
+@slow
 @pytest.mark.parametrize(
     ("backend", "rule", "decay", "fault"),
     [
         (kernel, "delta", "scalar", torch.nan),
-        pytest.param(kernel, "delta", "scalar", 1e30, marks=slow),
-        pytest.param(kernel, "erase", "channel", torch.nan, marks=slow),
+        (kernel, "delta", "scalar", 1e30),
+        (kernel, "erase", "channel", torch.nan),
         *(
-            pytest.param(fla.linear_recurrence, rule, decay, torch.nan, marks=slow)
+            (fla.linear_recurrence, rule, decay, torch.nan)
             for rule in ("plain", "delta")
             for decay in ("scalar", "channel")
         ),
@@ -92,14 +93,15 @@ def test_a_fault_stays_in_its_sequence(device, backend, rule, decay, fault):
     assert_a_fault_stays_in_its_sequence(backend, call, fault)
 
 
-@pytest.mark.parametrize("offsets", [[40, -70, 3], [-(2**40), 2**40, 1]], ids=str)
-def test_offsets_that_the_host_never_checked_stay_in_bounds(device, offsets):
-    """The strict interpreter raises on any access outside a tensor."""
+@pytest.mark.parametrize(
+    ("offsets", "owner"), [([-(2**40), 2**40, 1], 0), pytest.param([40, -70, 9], 1, marks=slow)]
+)
+def test_offsets_that_the_host_never_checked_stay_in_bounds(device, offsets, owner):
+    """One sequence is cut to the row, and the other to nothing. The interpreter checks bounds."""
     call = packed_call((2, 3), "plain", "none", heads=(1, 1), device=device)
     o, _ = kernel(**call | {"cu_seqlens": call["cu_seqlens"].new_tensor(offsets)})
-    if offsets[0] < 0:  # the first sequence is cut to the whole row
-        whole = call | {"cu_seqlens": None, "state": call["state"][:1]}
-        torch.testing.assert_close(o, reference_recurrence(**whole)[0])
+    whole = call | {"cu_seqlens": None, "state": call["state"][owner, None]}
+    torch.testing.assert_close(o, reference_recurrence(**whole)[0])
 
 
 def test_buffers_are_linear_in_tokens_and_sequences():
@@ -141,3 +143,11 @@ def test_equals_flas_own_op(device, op, decay):
     for ours in kernel, reference_recurrence:
         for name, value in outputs_and_gradients(ours, call).items():
             assert relative_error(value, expected[name]) <= error_limit(call, device), name
+
+
+@slow
+def test_the_compiled_op_runs_the_kernels(device):
+    call = packed_call((2, 3), heads=(1, 1), device=device) | {"backend": "triton"}
+    compiled = torch.compile(linear_recurrence, fullgraph=True, backend="aot_eager")
+    actual, expected = (outputs_and_gradients(f, call) for f in (compiled, linear_recurrence))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
