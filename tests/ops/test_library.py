@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._functorch import config as aot_config
 from torch.fx.experimental import _config as shape_config
 
 from memarch import ops
@@ -18,8 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is dep
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    # Or sizes that happen to be equal in a first call would be assumed equal in later ones.
-    with shape_config.patch(use_duck_shape=False):
+    # By default, sizes that are equal by chance are tied, and no graph may be retained.
+    with shape_config.patch(use_duck_shape=False), aot_config.patch(donated_buffer=False):
         yield
     torch.compiler.reset()
 
