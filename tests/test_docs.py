@@ -49,7 +49,7 @@ SAVED = {
 PRESETS = [
     ["run", f"+experiment={path.stem}"] for path in (ROOT / "conf/experiment").glob("*.yaml")
 ]
-QUICK = ("list", "check", "atlas", "compare", "select", "report")
+QUICK = ("list", "check", "atlas", "compare", "select", "report", "plot")
 OTHER_PROGRAMS = ("cd", "export", "git", "source", "wandb")
 SMALLER = shlex.split(
     "train.steps=2 task.train_delay=4 task.train_interference=4 task.phases=2 score.episodes=4 "
@@ -157,7 +157,7 @@ def test_the_readmes_example_and_the_quick_commands_run(reader, monkeypatch, cap
     printed = capsys.readouterr().out
     assert "my_memory keeps the Memory contract" in printed
     assert re.search(r"4KiB +3 .*\[[-+][\d.]+, [-+][\d.]+\]", printed)
-    assert re.search(r"→ +\d+ +my_memory", printed)
+    assert re.search(r"→ +[\d-]+ +my_memory", printed)
     assert Path("mine/report.html").exists() and Path("mine/atlas/ranking.png").exists()
 
     # The other pages' commands get copies of that run's records, with no pictures and no wandb.
