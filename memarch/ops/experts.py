@@ -105,11 +105,9 @@ def grouped_experts(
 
 
 def _suits_grouped_mm(weights: Tensor) -> bool:
-    """It takes float32 rows that start at multiples of 16 bytes, and is traced only in bfloat16."""
+    """On a CPU it takes float32 rows that start at multiples of 16 bytes."""
     return (
-        type(weights) in (Tensor, torch.nn.Parameter)
-        and not torch.compiler.is_compiling()
-        and weights.is_cpu
+        weights.is_cpu
         and weights.dtype == torch.float32
         and weights.is_contiguous()
         and not any(count % 4 for count in (*weights.shape[1:], weights.storage_offset()))
