@@ -3,7 +3,6 @@
 A bias on age cannot give it: one steep enough to part two neighbours hides every older entry.
 """
 
-import torch
 from torch import Tensor, nn
 
 from memarch.layers.tensors import widened

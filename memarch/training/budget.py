@@ -81,16 +81,25 @@ def _measured_fit(setup: Setup, task: Task, shape: Shape) -> Fit:
         return state_profile(setup.build_model(size, shape, "auto"), task)
 
     size = estimate_size(setup, task, shape)
-    if setup.budget is not None and profile(size).peaks[-1] > setup.budget:
-        # The estimate missed a peak inside a chunk, so search again, token by token.
-        in_pieces = _measure_in_pieces(setup, task, shape)
+    if setup.budget is None or profile(size).peaks[-1] <= setup.budget:
+        return Fit(size, profile(size))
 
-        def measure(size: int) -> int | None:
-            return None if in_pieces(size) is None else profile(size).peaks[-1]
+    # The estimate missed a peak. Search again where it lay, and if need be token by token.
+    accepts = _acceptance(setup, shape)
+    smallest = setup.size or _smallest_size(setup, accepts)
+    stream = hardest_stream(setup.build_model(smallest, shape, "torch"), task)
+    share = profile(size).place_of_peak() / task.length(task.hardest_cell())
+    ends = [max(1, round(share * stream.shape[1]))]
+    at_peak = _measure(setup, shape, lambda model: bytes_after(model, stream, ends))
+    if _bytes_near(at_peak, size) > setup.budget:
+        size = _last_fitting(at_peak, smallest, size, setup.budget)
 
-        smallest = setup.size or _smallest_size(setup, in_pieces)
-        _require_fit(setup, smallest, measure)
-        size = _last_fitting(measure, smallest, size, setup.budget)
+    def stepped(size: int) -> int | None:
+        return None if accepts(size) is None else profile(size).peaks[-1]
+
+    if profile(size).peaks[-1] > setup.budget:
+        _require_fit(setup, smallest, stepped)
+        size = _last_fitting(stepped, smallest, size, setup.budget)
     return Fit(size, profile(size))
 
 
@@ -117,17 +126,21 @@ def estimate_size(setup: Setup, task: Task, shape: Shape) -> int:
 
 
 def _size_from_opening(setup: Setup, task: Task, shape: Shape, budget: int) -> int | None:
-    """Search on the stream's first tokens, and confirm on the whole of it. None if that fails."""
-    accepted = _smallest_size(setup, _measure(setup, shape, lambda model: 0))
+    """An upper bound from the stream's first tokens. None if the rest shows it to be loose."""
+    accepted = _smallest_size(setup, _acceptance(setup, shape))
     stream = hardest_stream(setup.build_model(accepted, shape, "torch"), task)
     if stream.shape[1] < 2 * OPENING[-1]:
         return None
     opening = _measure(setup, shape, lambda model: bytes_after(model, stream, OPENING))
-    # Only a few sizes meet the whole stream, so a kernel's parity check is worth its time.
-    whole = _measure(setup, shape, lambda model: held_bytes(model, task), "auto")
     if _bytes_near(opening, accepted) > budget:
         return None
     top = max(default_size(setup.layer), accepted)
+    first = _measure(setup, shape, lambda model: bytes_after(model, stream, [1]))
+    if _bytes_near(first, top) == _bytes_near(opening, top):  # a state of fixed size
+        size, flat = _largest_fitting(first, accepted, top, budget)
+        return None if flat else size
+    # Only a few sizes meet the whole stream, so a kernel's parity check is worth its time.
+    whole = _measure(setup, shape, lambda model: held_bytes(model, task), "auto")
     size, flat = _largest_fitting(opening, accepted, top, budget)
     if not flat:
         return size if _bytes_near(whole, size) <= budget else None
@@ -196,7 +209,7 @@ def _extrapolated_size(
         return None if held is None else held + pending + (strides - 2) * rise
 
     size = _last_fitting(predicted, 2 * stride, (budget // rise + 3) * stride, budget)
-    return None if _measure(setup, shape, lambda model: 0)(size) is None else size
+    return None if _acceptance(setup, shape)(size) is None else size
 
 
 def _largest_fitting(measure: Measure, fits: int, top: int, budget: int) -> tuple[int, bool]:
@@ -231,6 +244,11 @@ def wider_than_backbone(layer: nn.Module) -> bool:
 
 def _measure_in_pieces(setup: Setup, task: Task, shape: Shape, repeats: int = 1) -> Measure:
     return _measure(setup, shape, lambda model: held_bytes(model, task, repeats))
+
+
+def _acceptance(setup: Setup, shape: Shape) -> Measure:
+    """Tells only whether the layer refuses a size."""
+    return _measure(setup, shape, lambda model: 0)
 
 
 def _measure(

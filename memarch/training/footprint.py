@@ -31,6 +31,9 @@ class Profile:
     def peak(self, length: int) -> int:
         return self.peaks[bisect.bisect_right(self.lengths, length) - 1]
 
+    def place_of_peak(self) -> float:
+        return self.lengths[self.peaks.index(self.peaks[-1])]
+
 
 def hardest_episode(task: Task, batch: int = 1, device: torch.device = CPU) -> Episode:
     draw = Draw("measure", phase=task.phases - 1, device=device)

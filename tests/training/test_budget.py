@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -7,7 +9,8 @@ from memarch.layers import registry
 from memarch.model.backbone import Backbone
 from memarch.model.settings import BackboneSettings
 from memarch.tasks.recall import Recall
-from memarch.training.budget import Infeasible, estimate_size, fit_size
+from memarch.training.budget import Infeasible, estimate_size, fit_size, forget_fits
+from memarch.training.footprint import state_profile
 from memarch.training.limits import check_model_fits, check_settings_fit
 from memarch.units import format_bytes, parse_budget
 from tests.training import layers
@@ -120,6 +123,15 @@ def test_a_large_budget_is_fitted_with_few_long_streams(layer, format, size, mon
     monkeypatch.setattr(Backbone, "write", counted)
     assert estimate_size(job(layer, LONG, budget=2**20, format=format), LONG, {}) == size
     assert max(lengths) <= 4 * 317 and sum(length > 127 for length in lengths) <= 2
+
+
+@pytest.mark.parametrize(("layer", "budget"), [(Late, 8 + 4 * 200), (layers.Slots, 8 + 16 * 1000)])
+def test_a_missed_peak_costs_one_more_pass_token_by_token(layer, budget, monkeypatch):
+    passes = Mock(wraps=state_profile)
+    monkeypatch.setattr("memarch.training.budget.state_profile", passes)
+    forget_fits()
+    fit_size(job(layer, LONG, budget=budget), LONG, {})
+    assert passes.call_count == 2
 
 
 @pytest.mark.parametrize(("layer", "settings"), [("attention", {}), ("deltanet", {"size": 16})])

@@ -14,7 +14,7 @@ from memarch.layers.recency import Recency, shares
 from memarch.layers.state import map_tensors
 from memarch.layers.tensors import joined
 
-PIECE = 256  # finding when each entry is evicted compares every pair within a piece
+PIECE = 256  # finding when each entry is evicted compares it with the whole piece
 SHARPNESS = 4.0  # at 1, some seeds never learn to rank every fact above every filler event
 DISMISSED = -8.0
 
@@ -132,11 +132,13 @@ class KNN(Memory):
 
     def _lifetimes(self, scores: Tensor, new: int) -> Tensor:
         """An entry lives from its arrival until `size` better ones have arrived."""
-        rank = self._ranking(scores).mT.argsort()
-        better_so_far = (rank[..., None, :] < rank[..., None]).cumsum(-1, dtype=torch.int32)
-        evicted = (better_so_far < self.size).sum(-1)
-        arrived = torch.arange(scores.shape[1], device=scores.device).expand_as(evicted)
-        return rearrange([arrived, evicted], "end b h s -> b s h end") - (scores.shape[1] - new)
+        held, order = scores.shape[1] - new, self._ranking(scores).mT
+        rank, is_held = order.argsort(), (order < held).int()
+        better_held = (is_held.cumsum(-1, dtype=torch.int32) - is_held).gather(-1, rank)
+        better_new = (rank[..., None, held:] < rank[..., None]).cumsum(-1, dtype=torch.int32)
+        evicted = (better_new < (self.size - better_held)[..., None]).sum(-1)
+        arrived = torch.arange(-held, new, device=scores.device).expand_as(evicted)
+        return rearrange([arrived, evicted], "end b h s -> b s h end")
 
     def _probes(self, x: Tensor) -> Tensor:
         return F.pad(self.query(x) * self.width**-0.5, (0, 1), value=1.0)
