@@ -50,7 +50,7 @@ def opened(tmp_path_factory):
     if not chromium:
         pytest.skip("the report is tested in Chromium, and there is no chromium on PATH")
     path = tmp_path_factory.mktemp("report") / "report.html"
-    path.write_text(dashboard.render(MARKUP, RECORDS, BOARDS), "utf-8")
+    path.write_text(dashboard.render(MARKUP, RECORDS, BOARDS, ["mine"]), "utf-8")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(
             executable_path=chromium, args=[f"--disable-{flag}" for flag in FLAGS]
@@ -121,6 +121,7 @@ def test_the_first_screen_says_what_was_measured_who_won_and_how_surely(show):
     page = show()
     assert "4 layers were tested on 5 to 6 seeds with at most 4KiB" in page.inner_text(".lede")
     assert all(term in page.inner_text(".episode") for term in ("Δ = 3", "I = 2", "Budget B"))
+    assert "Your mine ranks 3 of 4." in page.inner_text("#wins")
     assert "stand-in" in page.inner_text("#scorecard tr:has-text('nested')")
     assert page.locator("#scorecard tbody").evaluate("t => t.getBoundingClientRect().bottom") < 900
 
@@ -166,7 +167,7 @@ def test_the_pages_t_distribution_and_rounding_are_pythons(show):
 @pytest.mark.parametrize(("number", "axis"), [(0, "delay"), (1, "interference"), (2, BYTES)])
 def test_the_curves_are_the_figures_charts(show, number, axis):
     panel = PANELS["forgetting"]
-    expected = chart(panel, usual_styles(BOARDS)[panel], axis, (64, 4), 1024)
+    expected = chart(panel, usual_styles(BOARDS, ["mine"])[panel], axis, (64, 4), 1024)
     page = show(budget="1KiB", **{"at.delay": 64, "at.interference": 4})
     assert page.inner_text(f"#curve-{number} figcaption span") == expected.title
     assert drawn(page, f"curve-{number}") == sorted(line.label for line in expected.lines)

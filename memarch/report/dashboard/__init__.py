@@ -21,8 +21,9 @@ from memarch.results.scorecard import scorecards
 from memarch.version import __version__
 
 SCRIPTS = (
-    *("dom", "text", "view", "marks", "save", "plot", "maps", "table", "cells"),
-    *("bar", "answer", "scorecard", "compare", "curves", "costs", "extras", "card", "page"),
+    *("dom", "text", "view", "marks", "axes", "legend", "save", "readout", "plot", "maps", "table"),
+    *("cells", "bar", "answer", "columns", "scorecard", "compare", "curves", "costs", "grid"),
+    *("extras", "problems", "card", "page"),
 )
 
 

@@ -8,6 +8,7 @@ from memarch.results.leaderboard import FLAGS, over_problems_text
 from memarch.results.panels import holds_bytes
 from memarch.results.scorecard import Column, Score, listed
 from memarch.units import format_bytes
+from memarch.version import PROTOCOL_VERSION
 
 QUOTED_COSTS = ("write_flops", "parameters", "all_tokens")
 
@@ -77,7 +78,10 @@ def _measured(column: Column) -> str:
         score += f", averaged over {len(panel.shared_cells)} cells (settings of {axes})"
     each = "Each, in a small model trained from scratch," if has_layers(panel) else "Each"
     tested = f"{_counted(len(own), noun)} {verb} tested on {seeds}{held}{more}."
-    return f"{tested} {each} {guide_of(panel).asks}. {score}."
+    version = panel.key.protocol_version
+    older = f" This is protocol {version}, which today's runs cannot be compared with."
+    older *= has_layers(panel) and version != PROTOCOL_VERSION
+    return f"{tested} {each} {guide_of(panel).asks}. {score}.{older}"
 
 
 def _value(column: Column, score: Score) -> str:
@@ -123,6 +127,8 @@ def _leaders(column: Column) -> tuple[str, set[str]]:
 def _sure(column: Column) -> list[str]:
     _, leaders, _, rival = column.verdict
     said = _about_lead(column, leaders[0], rival) if rival else ["There is no lead to test."]
+    if rival and any(score.text[0] in "<>~" for score in (leaders[0], rival)):
+        said.append("A capacity lies off the grid, so that ratio is only a bound.")
     for flag, (_, meaning) in FLAGS.items():
         flagged = [score for score in leaders if flag in score.standing.flags]
         if flagged and flag not in ("extrapolated", "stand_in"):
@@ -134,7 +140,7 @@ def _sure(column: Column) -> list[str]:
 
 
 def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
-    kind, leaders, *_ = column.verdict
+    kind = column.verdict.kind
     lead, name = column.lead(best.standing, rival.standing), best.series.label
     if lead.estimate is None:
         return ["Not yet known.", f"{name} and {rival.series.label} share no seed."]
@@ -153,19 +159,25 @@ def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
     if kind == "clear":
         rest = ", as does that against each of the rest" * (len(column.ranked) > 2)
         return ["The lead is real.", f"{gap}: the 95% interval {over} excludes {zero}{rest}."]
-    why = "." if lead.estimate.low is None else f": the 95% interval {over} includes {zero}."
-    why = ", but both are at chance." if lead.estimate.side else why
-    said = [
-        "The gap between them may be luck." if lead.estimate.mean else "They are level.",
-        gap + why,
-    ]
-    rest_ = [score for score in column.ranked if score not in leaders]
-    leads = [column.lead(a.standing, b.standing) for a in leaders for b in rest_]
-    if leads and all(each.tested and each.side > 0 for each in leads):
-        who = "Both" if len(leaders) == 2 else f"All {len(leaders)}"
-        whom = _names(rest_) if len(rest_) == 1 else f"the other {len(rest_)}"
-        said.append(f"{who} are clearly ahead of {whom}.")
-    return said
+    if all(column.samples[score.series].at_chance for score in (best, rival)):
+        why = ", but both are at chance"
+    elif lead.estimate.low is None or lead.estimate.side:
+        why = " on the seeds that they share"
+    else:
+        why = f": the 95% interval {over} includes {zero}"
+    gist = "The gap between them may be luck." if lead.estimate.mean else "They are level."
+    return [gist, f"{gap}{why}.", *_about_the_rest(column)]
+
+
+def _about_the_rest(column: Column) -> list[str]:
+    leaders = column.verdict.leaders
+    rest = [score for score in column.ranked if score not in leaders]
+    leads = [column.lead(a.standing, b.standing) for a in leaders for b in rest]
+    if not leads or not all(lead.tested and lead.side > 0 for lead in leads):
+        return []
+    who = "Both" if len(leaders) == 2 else f"All {len(leaders)}"
+    whom = _names(rest) if len(rest) == 1 else f"the other {len(rest)}"
+    return [f"{who} are clearly ahead of {whom}."]
 
 
 def _cost(column: Column) -> list[str]:

@@ -3,7 +3,9 @@
 
 // P(|T| > t) for Student's t with a whole number of degrees of freedom: Abramowitz and Stegun, 26.7.3 and 4.
 function studentTails(t, freedom) {
-  const angle = Math.atan(Math.abs(t) / Math.sqrt(freedom)), cosine = Math.cos(angle), odd = freedom % 2;
+  const angle = Math.atan(Math.abs(t) / Math.sqrt(freedom)),
+    cosine = Math.cos(angle),
+    odd = freedom % 2;
   let sum = 0;
   for (let power = odd, term = odd ? cosine : 1; power <= freedom - 2; power += 2) {
     sum += term;
@@ -14,15 +16,26 @@ function studentTails(t, freedom) {
 
 // For each of the panel's shared cells: {first, second, p, clear}.
 function cellDifferences(first, second, seeds) {
-  const tables = [first, second].map((series) => seeds.map((seed) => new Map(series.accuracies).get(seed)));
+  const tables = [first, second].map((series) =>
+    seeds.map((seed) => new Map(series.accuracies).get(seed)),
+  );
   const cells = tables[0][0].map((_, cell) => {
-    const [a, b] = tables.map((table) => table.map((row) => row[cell])), gaps = a.map((value, i) => value - b[i]), gap = mean(gaps);
+    const [a, b] = tables.map((table) => table.map((row) => row[cell])),
+      gaps = a.map((value, i) => value - b[i]),
+      gap = mean(gaps);
     if (seeds.length < 2) return { first: mean(a), second: mean(b), p: null };
     const queries = Math.min(forCell(first.queries, cell), forCell(second.queries, cell));
     const shares = [a, b].map((side) => (mean(side) * queries + 1) / (queries + 2));
     const sampling = (shares[0] * (1 - shares[0]) + shares[1] * (1 - shares[1])) / queries;
-    const variance = Math.max((mean(gaps.map((each) => (each - gap) ** 2)) * seeds.length) / (seeds.length - 1), sampling);
-    return { first: mean(a), second: mean(b), p: studentTails(gap / Math.sqrt(variance / seeds.length), seeds.length - 1) };
+    const variance = Math.max(
+      (mean(gaps.map((each) => (each - gap) ** 2)) * seeds.length) / (seeds.length - 1),
+      sampling,
+    );
+    return {
+      first: mean(a),
+      second: mean(b),
+      p: studentTails(gap / Math.sqrt(variance / seeds.length), seeds.length - 1),
+    };
   });
   const rising = cells.map((cell) => cell.p).sort((a, b) => a - b);
   const most = rising.findLast((p, i) => p <= (0.05 * (i + 1)) / rising.length) ?? -1;

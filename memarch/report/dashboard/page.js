@@ -3,14 +3,28 @@
 let drawnFor;
 
 function redraw() {
-  const focused = document.activeElement, before = focused.getBoundingClientRect().top, main = document.querySelector("main");
-  const inPage = main.contains(focused), scrolled = scrollY;
+  const focused = document.activeElement,
+    before = focused.getBoundingClientRect().top,
+    main = document.querySelector("main");
+  const inPage = main.contains(focused),
+    scrolled = scrollY;
   readView();
   // A card opens over the page as it is, so that closing it returns the focus.
   const wanted = JSON.stringify([main.clientWidth, [...address].filter(([key]) => key !== "card")]);
   if (wanted !== drawnFor) {
     drawnFor = wanted;
-    for (const draw of [drawBar, drawAnswer, drawScorecard, drawCompare, drawCurves, drawCosts, drawMaps, drawExtras, drawProblems]) draw();
+    for (const draw of [
+      drawBar,
+      drawAnswer,
+      drawScorecard,
+      drawCompare,
+      drawCurves,
+      drawCosts,
+      drawMaps,
+      drawExtras,
+      drawProblems,
+    ])
+      draw();
     const again = focused.id && byId(focused.id);
     scrollTo(scrollX, scrolled);
     if (again) again.focus({ preventScroll: true });
@@ -32,4 +46,7 @@ wireCard();
 openAddress();
 window.onhashchange = openAddress;
 let resizing;
-window.onresize = () => { clearTimeout(resizing); resizing = setTimeout(redraw, 100); };
+window.onresize = () => {
+  clearTimeout(resizing);
+  resizing = setTimeout(redraw, 100);
+};

@@ -1,132 +1,202 @@
-// Drawing one plot, and reading its values by pointer or by arrow keys.
+// Drawing one plot.
 //
 // A line is {style, name, joined, bars, points}, and a point {x, y, low, high, flags, label}, in places.
-// A stop is {x, y, title, rows}. Without y it lists all that stand at x, so nothing hides behind another.
 
-const PLOT_HEIGHT = 310, GAP = 24;
+const PLOT_HEIGHT = 310,
+  GAP = 24;
 
 function plotWidth(count, least = 340) {
-  const room = byId("answer").clientWidth, fitting = Math.max(1, Math.floor((room + GAP) / (least + GAP)));
+  const room = byId("answer").clientWidth,
+    fitting = Math.max(1, Math.floor((room + GAP) / (least + GAP)));
   const across = Math.min(Math.max(count, 2), fitting);
   return Math.floor((room - GAP * (across - 1)) / across);
 }
 
 function plot(id, about, { width, x, y, lines, guides = [], bounds = [], stops }) {
-  const names = x.scale === "names", ticks = x.ticks.map(([place, text]) => [place, names ? shortened(text, 130, 11) : text]);
+  const names = x.scale === "names",
+    ticks = x.ticks.map(([place, text]) => [place, names ? shortened(text, 130, 11) : text]);
   const widest = Math.max(0, ...ticks.map(([, text]) => widthOf(text, 11)));
   const slanted = names && (widest + 6) * ticks.length > width - 70;
-  const left = 26 + Math.max(20, ...y.ticks.map(([, text]) => widthOf(text, 11))), right = width - 12, top = 8, bottom = PLOT_HEIGHT - 44;
+  const left = 26 + Math.max(20, ...y.ticks.map(([, text]) => widthOf(text, 11))),
+    right = width - 12,
+    top = 8,
+    bottom = PLOT_HEIGHT - 44;
   const height = PLOT_HEIGHT + (slanted ? 0.7 * widest : 0);
-  const scale = ([low, high], from, to) => (place) => from + ((place - low) / (high - low)) * (to - from);
-  const across = scale(x.limits, left, right), up = scale(y.limits, bottom, top);
+  const scale =
+    ([low, high], from, to) =>
+    (place) =>
+      from + ((place - low) / (high - low)) * (to - from);
+  const across = scale(x.limits, left, right),
+    up = scale(y.limits, bottom, top);
   const small = { "font-size": 11, fill: MUTED };
   let free = -Infinity;
   const xTick = ([place, text]) => {
-    const at = across(place), half = slanted ? 5 : widthOf(text, 11) / 2, room = at - half > free + 2;
+    const at = across(place),
+      half = slanted ? 5 : widthOf(text, 11) / 2,
+      room = at - half > free + 2;
     if (room) free = at + half;
-    const turn = slanted ? { "text-anchor": "end", transform: `rotate(-45 ${at} ${bottom + 12})` } : { "text-anchor": "middle" };
-    return [svg("path", { d: `M${at} ${bottom}v4`, stroke: MUTED }), room && words(Math.min(at, width - half), bottom + 17, text, { ...small, ...turn })];
+    const turn = slanted
+      ? { "text-anchor": "end", transform: `rotate(-45 ${at} ${bottom + 12})` }
+      : { "text-anchor": "middle" };
+    return [
+      svg("path", { d: `M${at} ${bottom}v4`, stroke: MUTED }),
+      room && words(Math.min(at, width - half), bottom + 17, text, { ...small, ...turn }),
+    ];
   };
-  const drawing = picture(width, height,
+  const drawing = picture(
+    width,
+    height,
     y.ticks.map(([place, text]) => [
       svg("path", { d: `M${left} ${up(place)}H${right}`, stroke: RULE }),
       words(left - 6, up(place) + 4, text, { ...small, "text-anchor": "end" }),
     ]),
-    svg("path", { d: `M${left} ${bottom}H${right}`, stroke: MUTED }), ticks.map(xTick),
-    words((left + right) / 2, height - 8, shortened(x.title, right - left), { "text-anchor": "middle" }),
-    words(-(top + bottom) / 2, 11, shortened(y.title, bottom - top), { "text-anchor": "middle", transform: "rotate(-90)" }),
-    guides.map(({ style, name, strokes }) => svg("g", { "data-guide": name },
-      stroke(style, strokes.map((points) => pathThrough(points.map(([a, b]) => [across(a), up(b)]))).join("")))),
+    svg("path", { d: `M${left} ${bottom}H${right}`, stroke: MUTED }),
+    ticks.map(xTick),
+    words((left + right) / 2, height - 8, shortened(x.title, right - left), {
+      "text-anchor": "middle",
+    }),
+    words(-(top + bottom) / 2, 11, shortened(y.title, bottom - top), {
+      "text-anchor": "middle",
+      transform: "rotate(-90)",
+    }),
+    guides.map(({ style, name, strokes }) =>
+      svg(
+        "g",
+        { "data-guide": name },
+        stroke(
+          style,
+          strokes.map((points) => pathThrough(points.map(([a, b]) => [across(a), up(b)]))).join(""),
+        ),
+      ),
+    ),
     bounds.map(([place, text]) => [
       stroke(report.styles.bound, `M${across(place)} ${top}V${bottom}`),
-      words(-(top + bottom) / 2, across(place) + 12, text, { ...small, fill: report.styles.bound.colour, "text-anchor": "middle", transform: "rotate(-90)" }),
+      words(-(top + bottom) / 2, across(place) + 12, text, {
+        ...small,
+        fill: report.styles.bound.colour,
+        "text-anchor": "middle",
+        transform: "rotate(-90)",
+      }),
     ]),
-    [...lines].sort((a, b) => isPale(b.style) - isPale(a.style)).map((line) => drawLine(line, across, up)),
+    [...lines]
+      .sort((a, b) => isPale(b.style) - isPale(a.style))
+      .map((line) => drawLine(line, across, up)),
     pointLabels(lines, across, up, [left, top, width, bottom]),
     !lines.some((line) => line.points.some((point) => point.y !== null)) &&
-      words((left + right) / 2, bottom / 2, "no results here", { fill: MUTED, "text-anchor": "middle" }),
+      words((left + right) / 2, bottom / 2, "no results here", {
+        fill: MUTED,
+        "text-anchor": "middle",
+      }),
   );
-  const places = stops.map((stop) => ({ ...stop, at: [across(stop.x), stop.y === undefined ? null : up(stop.y)] }));
-  return figure(id, about, drawing, readable(`${id}-values`, about.title, drawing, places, [top, bottom]));
+  const places = stops.map((stop) => ({
+    ...stop,
+    at: [across(stop.x), stop.y === undefined ? null : up(stop.y)],
+  }));
+  return figure(
+    id,
+    about,
+    drawing,
+    readable(`${id}-values`, about.title, drawing, places, [top, bottom]),
+  );
 }
 
 function drawLine({ style, name, joined, bars, points }, across, up) {
   const scored = points.filter((point) => point.y !== null);
-  const d = points.map((point, i) => // a point with no score breaks the line
-    (point.y === null ? "" : `${i && points[i - 1].y !== null ? "L" : "M"}${across(point.x).toFixed(1)} ${up(point.y).toFixed(1)}`)).join("");
-  const intervals = scored.filter((point) => point.low != null && !isPale(style))
-    .map((point) => pathThrough([[across(point.x), up(point.low)], [across(point.x), up(point.high)]]));
+  const d = points
+    .map((point, i) =>
+      // a point with no score breaks the line
+      point.y === null
+        ? ""
+        : `${i && points[i - 1].y !== null ? "L" : "M"}${across(point.x).toFixed(1)} ${up(point.y).toFixed(1)}`,
+    )
+    .join("");
+  const intervals = scored
+    .filter((point) => point.low != null && !isPale(style))
+    .map((point) =>
+      pathThrough([
+        [across(point.x), up(point.low)],
+        [across(point.x), up(point.high)],
+      ]),
+    );
   const mark = ({ x, y, colour, flags = [] }) => {
     if (bars) {
-      const [from, to] = [across(x - bars / 2), across(x + bars / 2)], box = [[from, up(0)], [from, up(y)], [to, up(y)], [to, up(0)]];
-      return svg("path", { d: `${pathThrough(box)}Z`, fill: colour || style.colour, "fill-opacity": 0.6 });
+      const [from, to] = [across(x - bars / 2), across(x + bars / 2)],
+        box = [
+          [from, up(0)],
+          [from, up(y)],
+          [to, up(y)],
+          [to, up(0)],
+        ];
+      return svg("path", {
+        d: `${pathThrough(box)}Z`,
+        fill: colour || style.colour,
+        "fill-opacity": 0.6,
+      });
     }
     const ring = { cx: across(x), cy: up(y), r: 8, fill: "none", stroke: style.colour };
     return [
-      marker(isPale(style) && !joined ? { ...style, size: 3 } : style, across(x), up(y), flags.includes("extrapolated")),
+      marker(
+        isPale(style) && !joined ? { ...style, size: 3 } : style,
+        across(x),
+        up(y),
+        flags.includes("extrapolated"),
+      ),
       flags.includes("seeds_lost") && svg("circle", ring),
     ];
   };
   const marked = bars || !joined || scored.length <= (isPale(style) ? 1 : 24);
-  return svg("g", { "data-line": name }, joined && stroke(style, d),
-    intervals.length > 0 && svg("path", { class: "interval", d: intervals.join(""), stroke: bars ? INK : style.colour, "stroke-width": 1.2 }),
-    marked && scored.map(mark));
+  return svg(
+    "g",
+    { "data-line": name },
+    joined && stroke(style, d),
+    intervals.length > 0 &&
+      svg("path", {
+        class: "interval",
+        d: intervals.join(""),
+        stroke: bars ? INK : style.colour,
+        "stroke-width": 1.2,
+      }),
+    marked && scored.map(mark),
+  );
 }
 
 // A label takes the first side of its point that is clear, and is left out if none is.
 function pointLabels(lines, across, up, [left, top, right, bottom]) {
   const points = lines.flatMap((line) => line.points).filter((point) => point.y !== null);
   const labelled = points.filter((point) => point.label);
-  const taken = labelled.map((point) => [across(point.x) - 5, up(point.y) - 5, across(point.x) + 5, up(point.y) + 5]);
+  const taken = labelled.map((point) => [
+    across(point.x) - 5,
+    up(point.y) - 5,
+    across(point.x) + 5,
+    up(point.y) + 5,
+  ]);
   return labelled.map((point) => {
-    const text = shortened(point.label, 150, 11), width = widthOf(text, 11), x = across(point.x), y = up(point.y);
-    const sides = [[9, -6], [-9 - width, -6], [-width / 2, -20], [-width / 2, 8], [6, -18], [6, 6], [-6 - width, -18], [-6 - width, 6]];
-    const box = sides.map(([dx, dy]) => [x + dx, y + dy, x + dx + width, y + dy + 12]).find(([a, b, c, d]) =>
-      a >= left && b >= top - 8 && c <= right && d <= bottom && taken.every(([e, f, g, h]) => c < e || a > g || d < f || b > h));
+    const text = shortened(point.label, 150, 11),
+      width = widthOf(text, 11),
+      x = across(point.x),
+      y = up(point.y);
+    const sides = [
+      [9, -6],
+      [-9 - width, -6],
+      [-width / 2, -20],
+      [-width / 2, 8],
+      [6, -18],
+      [6, 6],
+      [-6 - width, -18],
+      [-6 - width, 6],
+    ];
+    const box = sides
+      .map(([dx, dy]) => [x + dx, y + dy, x + dx + width, y + dy + 12])
+      .find(
+        ([a, b, c, d]) =>
+          a >= left &&
+          b >= top - 8 &&
+          c <= right &&
+          d <= bottom &&
+          taken.every(([e, f, g, h]) => c < e || a > g || d < f || b > h),
+      );
     if (box) taken.push(box);
     const halo = { stroke: "#fff", "stroke-width": 3, "paint-order": "stroke" };
     return box && words(box[0], box[1] + 10, text, { "font-size": 11, ...halo });
   });
 }
-
-function readable(id, title, drawing, stops, [top, bottom]) {
-  const readout = html("div", { class: "readout", role: "status" }), cursor = html("div", { class: "cursor", hidden: true });
-  const width = drawing.width.baseVal.value;
-  let shown = -1;
-  function show(index) {
-    const stop = stops[(shown = index)];
-    cursor.hidden = !stop;
-    readout.replaceChildren();
-    if (!stop) return;
-    const [x, y] = stop.at;
-    cursor.classList.toggle("ring", y !== null);
-    cursor.style.cssText = y === null ? `left:${x}px;top:${top}px;height:${bottom - top}px` : `left:${x}px;top:${y}px`;
-    const rows = stop.rows().map(([style, name, text]) => html("tr", {}, html("td", {}, style && swatch(style)), html("td", {}, name), html("td", {}, text)));
-    filled(readout, {}, [html("b", {}, stop.title), html("table", {}, rows)]);
-    // Beside the cursor on the side with more room, and always inside the window.
-    const start = holder.getBoundingClientRect().left, wide = readout.offsetWidth, page = document.documentElement.clientWidth;
-    const wanted = start + x + 14 + wide < page ? x + 14 : x - 14 - wide;
-    readout.style.cssText = `left:${Math.max(wanted, 4 - start)}px;top:${y === null ? top : Math.max(y - 20, 0)}px`;
-  }
-  function point(event) {
-    const box = drawing.getBoundingClientRect(), x = event.clientX - box.left, y = event.clientY - box.top;
-    const distances = stops.map(({ at }) => Math.hypot(at[0] - x, (at[1] ?? y) - y));
-    show(distances.indexOf(Math.min(...distances)));
-  }
-  function onkeydown(event) {
-    const next = { ArrowRight: shown + 1, ArrowLeft: shown - 1, Home: 0, End: stops.length - 1 }[event.key];
-    if (event.key === "Escape") show(-1);
-    if (next === undefined) return;
-    event.preventDefault();
-    show(Math.max(0, Math.min(next, stops.length - 1)));
-  }
-  const holder = html("div", {
-    id, class: "readable", tabindex: 0, role: "group", "aria-label": `${title}. The left and right arrows read its values.`,
-    style: `width:${width}px`, onpointermove: point, onpointerdown: point, onpointerleave: () => show(-1),
-    onkeydown, onfocus: () => shown < 0 && show(0), onblur: () => show(-1),
-  }, drawing, cursor, readout);
-  return holder;
-}
-
-const legendOf = (entries) => html("ul", { class: "legend" },
-  entries.map(([style, name, button]) => html("li", {}, swatch(style), button ?? name)));

@@ -1,20 +1,14 @@
-// The ranked table. The chosen task is shown in full, and the others by their score and rank.
+// The ranked table, and the notes that explain it.
 
 const FIRST_ROWS = 12;
-const flagMeanings = new Map(report.flags.map(([flag, mark, meaning]) => [flag, { mark, meaning }]));
-
-function flagChips(flags) {
-  return flags.map((flag) => html("abbr", { class: flag === "extrapolated" ? "flag mild" : "flag", title: flagMeanings.get(flag)?.meaning },
-    flagMeanings.get(flag)?.mark ?? flag));
-}
-
-const nameButton = (id, series, text = series.label) =>
-  html("button", { id, class: "name", "aria-haspopup": "dialog", onclick: () => change({ card: series.label }) }, text);
-
 function scoreText(score) {
   const [middle, interval] = score.text.split(" [");
   if (!score.estimate) return html("span", { class: "unranked" }, score.text.replaceAll("_", " "));
-  return [html("b", {}, middle), interval && html("small", {}, ` [${interval}`), score.atChance && html("span", { class: "tag" }, "at chance")];
+  return [
+    html("b", {}, middle),
+    interval && html("small", {}, ` [${interval}`),
+    score.atChance && html("span", { class: "tag" }, "at chance"),
+  ];
 }
 
 // A row for each layer, with its score on every task, in the order of the chosen one.
@@ -22,8 +16,15 @@ function scorecardRows() {
   const rows = new Map();
   for (const task of unique([view.task, ...view.problem.tasks])) {
     for (const score of task.columns[view.budgetIndex].scores) {
-      const series = seriesOf(score, task), key = `${series.budget} ${series.label}`;
-      if (!rows.has(key)) rows.set(key, { series, scores: new Map(), number: rows.size, own: task === view.task ? score : undefined });
+      const series = seriesOf(score, task),
+        key = `${series.budget} ${series.label}`;
+      if (!rows.has(key))
+        rows.set(key, {
+          series,
+          scores: new Map(),
+          number: rows.size,
+          own: task === view.task ? score : undefined,
+        });
       rows.get(key).scores.set(task, score);
     }
   }
@@ -31,105 +32,81 @@ function scorecardRows() {
   return [...rows.values()].sort((a, b) => order(a) - order(b));
 }
 
-function scoreBar({ own, series }) {
-  if (!own?.estimate) return "";
-  const most = view.task.measure === "capacity" ? Math.max(...view.column.scores.map((score) => score.estimate?.[0] ?? 0)) : 1;
-  const share = (value) => `${Math.min(100, (100 * value) / most)}%`, [middle, low, high] = own.estimate;
-  const chance = view.task.measure !== "capacity" && view.panel.chance;
-  return svg("svg", { class: "bar", height: 14, "aria-hidden": true },
-    svg("rect", { width: "100%", height: 14, rx: 2, fill: "#eef1f4" }),
-    svg("rect", { width: share(middle), height: 14, rx: 2, fill: styleOf(series).colour, "fill-opacity": own.rank ? 0.62 : 0.25 }),
-    chance && svg("line", { x1: share(chance), x2: share(chance), y2: 14, stroke: MUTED, "stroke-dasharray": "2 2" }),
-    low !== null && [[low, high, 7, 7], [low, low, 3, 11], [high, high, 3, 11]].map(([from, to, y1, y2]) =>
-      svg("line", { x1: share(from), x2: share(to), y1, y2, stroke: INK, "stroke-width": 1.2 })));
-}
-
-function gapButton({ own, number }) {
-  const best = view.column.scores.find((score) => score.rank), lead = own?.rank && leadOf(view.column, own, best);
-  if (!lead) return "";
-  const onclick = () => {
-    change({ a: seriesOf(best).name, b: seriesOf(own).name });
-    byId("compare").scrollIntoView();
-    byId("second").focus();
-  };
-  const [middle, interval] = leadText(lead).split(" [");
-  return html("button", { id: `gap-${number}`, class: "gap", onclick, title: "Compare these two" },
-    middle, interval && html("small", {}, ` [${interval}`), !lead.side && html("span", { class: "tag tie" }, "tie"));
-}
-
-function scorecardColumns(rows) {
-  const { task, panel, problem, chosen, budgetIndex } = view, some = (has) => rows.some((row) => row.own && has(row));
-  const layer = ({ series, number, own }) => html("div", { class: "layer" },
-    html("input", { id: `draw-${number}`, type: "checkbox", checked: chosen.includes(series.label), "aria-label": `Draw ${series.label}`, onchange: () => toggleLayer(series.label) }),
-    swatch(styleOf(series)),
-    html("span", {}, nameButton(`name-${number}`, series),
-      [series.unbounded ? "no budget" : own?.reference, series.standIn && "stand-in", report.picked.includes(series.label) && "yours"]
-        .map((tag) => tag && html("span", { class: "tag" }, tag))));
-  const otherTask = (other) => ({
-    key: other.name, title: other.name, falling: true, need: 8,
-    value: (row) => row.scores.get(other)?.estimate?.[0],
-    cell: (row) => {
-      const score = row.scores.get(other);
-      if (!score) return "";
-      const flags = flagChips(seriesOf(score, other).flags.filter((flag) => !["extrapolated", "stand_in"].includes(flag)));
-      const text = score.estimate ? score.text.split(" [")[0] : html("small", { class: "unranked" }, score.text.replaceAll("_", " "));
-      const guessing = score.atChance && !seriesOf(score, other).flags.includes("at_chance");
-      return html("span", { title: score.text }, text,
-        html("span", { class: score.leader ? "place best" : "place" }, score.place && `#${dashed(score.place)}`), flags, guessing && html("small", {}, "at chance"));
-    },
-  });
-  const figure = (name, i) => {
-    const of = (row) => row.own && row.series.figures.find(([own]) => own === name);
-    return { key: name, title: name, falling: true, need: 4 - i, kind: "number", value: (row) => of(row)?.[2], cell: (row) => of(row)?.[1].split(" [")[0] };
-  };
-  const cost = ({ name, heading: title, title: hint }) => ({
-    key: name, title, hint, need: { write_flops: 7, parameters: 6, bytes: 5 }[name] ?? 3, kind: "number",
-    value: (row) => row.own?.costs[name]?.[0], cell: (row) => row.own?.costs[name]?.[1],
-  });
-  const figures = unique(rows.flatMap((row) => (row.own ? row.series.figures.map(([name]) => name) : [])));
-  const seeds = unique(rows.filter((row) => row.own?.estimate || row.series.flags.includes("seeds_lost")).map((row) => row.series.seeds));
-  return [
-    { key: "rank", title: "rank", kind: "rank", value: (row) => row.own?.rank, cell: ({ own }) => own?.rank && html("span", { class: own.leader ? "best" : null }, dashed(own.place)) },
-    { key: "name", title: panel.noun, value: (row) => row.series.label, cell: layer },
-    { key: "score", title: task.measure + (some(({ own }) => own.text.includes("[")) ? " [95% interval]" : ""), falling: true, value: (row) => row.own?.estimate?.[0], cell: ({ own }) => (own ? scoreText(own) : html("small", {}, "not run")) },
-    { key: "bar", title: "", kind: "bars", need: 4.5, cell: scoreBar },
-    view.column.leads.length > 0 && { key: "gap", title: "against the first", need: problem.tasks.length > 1 ? 5.5 : 9, cell: gapButton },
-    (seeds.length > 1 || seeds[0]?.includes("/")) && { key: "seeds", title: "seeds", kind: "number", cell: (row) => row.own && row.series.seeds },
-    some((row) => row.series.flags.length) && { key: "flags", title: "flags", cell: (row) => row.own && flagChips(row.series.flags) },
-    task.measure === "capacity" && { key: "recall", title: "recall", kind: "number", need: 4, cell: ({ own, series }) => own?.estimate && series.recall.split(" [")[0] },
-    ...figures.filter((name) => name !== task.measure).map(figure),
-    ...problem.tasks.filter((other) => other !== task && other.columns[budgetIndex].scores.length).map(otherTask),
-    ...task.costs.filter(({ name }) => ["bytes", ...report.mainCosts].includes(name) || name.endsWith("_tokens")).map(cost),
-  ].filter(Boolean);
+// The reader's place is the first new row, and not the button that has moved far below it.
+function showAllRows() {
+  document.activeElement.blur();
+  change({ all: 1 });
+  document.querySelectorAll("#scorecard .name")[FIRST_ROWS].focus();
 }
 
 function drawScorecard() {
-  const { panel, column, budget, chosen } = view, all = scorecardRows(), columns = scorecardColumns(all);
-  const long = all.length > FIRST_ROWS + 3, whole = !long || address.has("all");
-  const kept = ({ series }, i) => whole || i < FIRST_ROWS || [...chosen, ...report.picked].includes(series.label);
+  const { panel, column, budget, chosen } = view,
+    all = scorecardRows(),
+    columns = scorecardColumns(all);
+  const long = all.length > FIRST_ROWS + 3,
+    whole = !long || address.has("all");
+  const kept = ({ series }, i) =>
+    whole || i < FIRST_ROWS || [...chosen, ...report.picked].includes(series.label);
   const rows = sortedRows(all, columns).filter(kept);
-  const table = sortableTable(columns, rows, ({ own, series }) =>
-    ({ class: [own?.leader && "leader", report.picked.includes(series.label) && "picked"].filter(Boolean).join(" ") }));
-  const save = () => download([view.problem.tasks.map((task) => task.name).join("-"), "scorecard", budget.text], "csv", "text/csv", budget.csv);
-  const flags = unique(all.flatMap((row) => [...row.scores].flatMap(([task, score]) => seriesOf(score, task).flags)));
+  const table = sortableTable(columns, rows, ({ own, series }) => ({
+    class: [own?.leader && "leader", report.picked.includes(series.label) && "picked"]
+      .filter(Boolean)
+      .join(" "),
+  }));
+  const save = () =>
+    download(
+      [view.problem.tasks.map((task) => task.name).join("-"), "scorecard", budget.text],
+      "csv",
+      "text/csv",
+      budget.csv,
+    );
+  const flags = unique(
+    all.flatMap((row) => [...row.scores].flatMap(([task, score]) => seriesOf(score, task).flags)),
+  );
   const unranked = all.filter((row) => row.own && !row.own.estimate).length;
   const ranks = [
     `A ${panel.noun} ranks behind another only if the 95% interval of their paired difference excludes zero. Pairs are tested one by one, with no allowance for their number.`,
     column.scores.some((score) => score.tied) && "A range of ranks is a tie.",
-    column.scores.some((score) => score.place.endsWith("?")) && "A ? marks a rank that rests on one seed.",
-    panel.noun === "layer" && "A seed is a fresh training, with fresh test episodes that all layers share.",
+    column.scores.some((score) => score.place.endsWith("?")) &&
+      "A ? marks a rank that rests on one seed.",
+    panel.noun === "layer" &&
+      "A seed is a fresh training, with fresh test episodes that all layers share.",
     `Click a name for its card; tick ${panel.noun}s to draw only those.`,
   ];
   const narrow = html("li", { hidden: true });
-  fill("scorecard",
-    heading("Scorecard", html("button", { id: "save-scorecard", class: "quiet", onclick: save }, "Save CSV")),
+  fill(
+    "scorecard",
+    heading(
+      "Scorecard",
+      html("button", { id: "save-scorecard", class: "quiet", onclick: save }, "Save CSV"),
+    ),
     html("div", { class: "scroll" }, table),
-    long && html("button", { id: "all-rows", class: "more", onclick: () => change({ all: whole ? null : 1 }) },
-      whole ? "Show fewer" : `Show all ${all.length}${unranked ? `, of which ${unranked} could not be ranked` : ""}`),
-    html("ul", { class: "note notes" },
-      html("li", {}, ranks.filter(Boolean).join(" ")), panel.notes.map((line) => html("li", {}, `${line}.`)),
-      report.flags.filter(([flag]) => flags.includes(flag)).map(([flag, mark, meaning]) =>
-        html("li", {}, flagChips([flag]), ` ${meaning.slice(mark.length + 2)}.`)), narrow));
+    long &&
+      html(
+        "button",
+        {
+          id: "all-rows",
+          class: "more",
+          onclick: whole ? () => change({ all: null }) : showAllRows,
+        },
+        whole
+          ? "Show fewer"
+          : `Show all ${all.length}${unranked ? `, of which ${unranked} could not be ranked` : ""}`,
+      ),
+    html(
+      "ul",
+      { class: "note notes" },
+      html("li", {}, ranks.filter(Boolean).join(" ")),
+      panel.notes.map((line) => html("li", {}, `${line}.`)),
+      report.flags
+        .filter(([flag]) => flags.includes(flag))
+        .map(([flag, mark, meaning]) =>
+          html("li", {}, flagChips([flag]), ` ${meaning.slice(mark.length + 2)}.`),
+        ),
+      narrow,
+    ),
+  );
   const gone = fitTable(table, columns).filter(Boolean);
-  filled(narrow, {}, [`Hidden at this width, but shown in each card: ${gone.join(", ")}.`]).hidden = !gone.length;
+  filled(narrow, {}, [`Hidden at this width, but shown in each card: ${gone.join(", ")}.`]).hidden =
+    !gone.length;
 }

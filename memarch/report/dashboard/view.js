@@ -23,9 +23,16 @@ function named(key, items, nameOf, usual = items[0]) {
 
 function readView() {
   const problem = named("problem", report.problems, (each) => each.title);
-  const task = named("task", problem.tasks, (each) => each.name), panel = report.panels[task.panel];
-  const budget = named("budget", problem.budgets, (each) => each.text, problem.budgets[problem.usualBudget]);
-  const budgetIndex = problem.budgets.indexOf(budget), column = task.columns[budgetIndex];
+  const task = named("task", problem.tasks, (each) => each.name),
+    panel = report.panels[task.panel];
+  const budget = named(
+    "budget",
+    problem.budgets,
+    (each) => each.text,
+    problem.budgets[problem.usualBudget],
+  );
+  const budgetIndex = problem.budgets.indexOf(budget),
+    column = task.columns[budgetIndex];
   const everySeries = problem.tasks.flatMap((each) => report.panels[each.panel].series);
   const families = new Map(everySeries.map((series) => [series.label, series.family]));
   const chosen = unique(address.getAll("layer")).filter((label) => families.has(label));
@@ -35,14 +42,28 @@ function readView() {
   });
   const styles = stylesOf(panel, chosen);
   const measure = named("show", panel.measures, (each) => each.name, null);
-  view = { problem, task, panel, budget, budgetIndex, column, families, chosen, held, styles, measure };
+  view = {
+    problem,
+    task,
+    panel,
+    budget,
+    budgetIndex,
+    column,
+    families,
+    chosen,
+    held,
+    styles,
+    measure,
+  };
 }
 
 // As in the figure: a chosen layer keeps its usual style, and a pale one takes the first that is free.
 function stylesOf(panel, chosen) {
   const { palette, pale } = report.styles;
   const drawn = panel.styles.filter(([label]) => !chosen.length || chosen.includes(label));
-  const free = chosen.length ? palette.filter((_, slot) => !drawn.some(([, own]) => own === slot)) : [];
+  const free = chosen.length
+    ? palette.filter((_, slot) => !drawn.some(([, own]) => own === slot))
+    : [];
   return new Map(drawn.map(([label, slot]) => [label, palette[slot] ?? free.shift() ?? pale]));
 }
 
@@ -63,17 +84,27 @@ function toggleLayer(label) {
 }
 
 function cellText(cell, panel = view.panel) {
-  return panel.axes.map((axis, i) => `${axis.symbol} = ${axis.values[panel.cells[cell][i]]}`).join(", ");
+  return panel.axes
+    .map((axis, i) => `${axis.symbol} = ${axis.values[panel.cells[cell][i]]}`)
+    .join(", ");
 }
 
 // One cell of one series, in the measure that is shown. With no value, `text` says why.
 function pointOf(series, cell) {
-  const point = series.points[cell], { measure, panel } = view;
-  if (!Array.isArray(point)) return { value: null, flags: [], text: point?.replaceAll("_", " ") ?? "not run" };
+  const point = series.points[cell],
+    { measure, panel } = view;
+  if (!Array.isArray(point))
+    return { value: null, flags: [], text: point?.replaceAll("_", " ") ?? "not run" };
   const [middle, low, high, seeds, ...flags] = point;
-  if (!measure) return { value: middle, low, high, seeds, flags, text: withInterval([middle, low, high]) };
+  if (!measure)
+    return { value: middle, low, high, seeds, flags, text: withInterval([middle, low, high]) };
   const value = forCell(series.measures[panel.measures.indexOf(measure)], cell);
-  return { value, seeds, flags, text: value === null ? "not measured" : inUnit(value, measure.unit) };
+  return {
+    value,
+    seeds,
+    flags,
+    text: value === null ? "not measured" : inUnit(value, measure.unit),
+  };
 }
 
 // How far one score is ahead of another in the same column, as Python worked it out.
@@ -82,12 +113,21 @@ function leadOf(column, first, second) {
   const [i, j] = [scored.indexOf(first), scored.indexOf(second)].sort((a, b) => a - b);
   if (i < 0 || i === j) return null;
   const [side, ...estimates] = column.leads[(i * (2 * scored.length - i - 1)) / 2 + j - i - 1];
-  const turned = ([middle, low, high]) => (low === null ? [0 - middle, null, null] : middle || low || high ? [-middle, -high, -low] : [0, 0, 0]);
+  const turned = ([middle, low, high]) =>
+    low === null
+      ? [0 - middle, null, null]
+      : middle || low || high
+        ? [-middle, -high, -low]
+        : [0, 0, 0];
   const [estimate, recall] = scored[i] === first ? estimates : estimates.map(turned);
-  const seeds = first.bySeed.map(([seed]) => seed).filter((seed) => second.bySeed.some(([other]) => other === seed));
+  const seeds = first.bySeed
+    .map(([seed]) => seed)
+    .filter((seed) => second.bySeed.some(([other]) => other === seed));
   const tested = seeds.length > 1 && estimate[1] !== null;
   return { side: scored[i] === first ? side : -side, estimate, recall, seeds, tested };
 }
 
-const leadNumber = (task) => (task.measure === "capacity" ? (log) => `×${fixed(Math.exp(log), 2)}` : (gap) => signed(gap));
-const leadText = (lead, task = view.task) => (lead.estimate ? withInterval(lead.estimate, leadNumber(task)) : "no shared seed");
+const leadNumber = (task) =>
+  task.measure === "capacity" ? (log) => `×${fixed(Math.exp(log), 2)}` : (gap) => signed(gap);
+const leadText = (lead, task = view.task) =>
+  lead.estimate ? withInterval(lead.estimate, leadNumber(task)) : "no shared seed";
