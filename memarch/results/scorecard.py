@@ -266,7 +266,8 @@ def scorecards(boards: Boards) -> list[Scorecard]:
         title, names = _headings(panels, boards)
         budgets = {series.budget for panel in panels for series in panel.series}
         # Layers with no budget are a reference on every card, and are ranked only if all are so.
-        for budget in sorted(filter(None, budgets)) or list(budgets):
+        limits: list[int | None] = [*sorted(filter(None, budgets))]
+        for budget in limits or [None]:
             columns = [
                 Column(
                     name,
@@ -330,8 +331,8 @@ def _headings(panels: list[Panel], boards: Boards) -> tuple[str, list[str]]:
     """The card's title has what its panels share, and each column's name the rest."""
     if len(panels) == 1:
         task = panels[0].key.task
-        own = task != "recall" or _by_capacity(boards[panels[0]])
-        return panels[0].title, [MAIN_TASKS.get(task, task) if own else task]
+        plain = task == "recall" and not _by_capacity(boards[panels[0]])
+        return panels[0].title, [task if plain else MAIN_TASKS.get(task, task)]
     parts = [panel.title.split(", ")[1:] for panel in panels]
     shared = [part for part in parts[0] if all(part in own for own in parts)]
     names = []

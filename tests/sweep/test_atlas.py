@@ -97,7 +97,7 @@ def test_a_preview_meets_only_runs_of_its_length_and_prints_the_full_command(
     printed = capsys.readouterr().out
     assert "Preview: recall" in printed
     assert [line.split()[:3] for line in printed.splitlines() if "→" in line] == [
-        ["→", "2", "my_memory"]
+        ["→", "2?", "my_memory"]
     ]
     assert shlex.split(printed.splitlines()[-1]) == [
         *("memarch", "run", "--plugin", "my layer.py", "+experiment=placement"),

@@ -109,8 +109,14 @@ def _point(point: Point) -> list[Any] | str:
     if point.recall is None:
         return point.status
     flags = sorted(point.flags - {"stand_in"}) + ["extrapolated"] * point.extrapolated
-    ends = (None if value is None else round(value, 6) for value in point.recall)
+    ends = (None if value is None else _rounded(value) for value in point.recall)
     return [*ends, len(point.scored), *flags]
+
+
+def _rounded(score: float) -> float:
+    """To six decimals, unless rounding twice would show another figure than the terminal does."""
+    short = round(score, 6)
+    return short if all(round(short, n) == round(score, n) for n in (2, 3)) else score
 
 
 def _short(value: float | None) -> float | None:
