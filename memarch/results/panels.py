@@ -37,6 +37,8 @@ CONTROLS = {
     "no_memory": "no memory",
     "chance": "chance",
 }
+TUNING = ("score.", "train.lr=", "train.cuda_graph=", "backend=", "threads=")
+"""Settings that may differ within a panel, and say nothing about the layer itself."""
 INTERVAL = ("accuracy_low", "accuracy_high")
 """A row's own 95% interval, over its problems."""
 NOT_MEASURES = ("accuracy", *INTERVAL, "seed", "protocol_version", "budget_bytes", "queries")
@@ -252,11 +254,13 @@ def _panel(key: PanelKey, title: str, groups: list[list[Row]], jobs: dict[str, R
     for axis in dict.fromkeys(axis for record in records for axis in record.axes):
         values: list[Any] = list(dict.fromkeys(row.get(axis) for row in rows))
         axes[axis] = sorted(values) if all(map(_is_number, values)) else values
-    # Search settings that every series shares go in the title, to keep the labels short.
+    # Settings that every series shares go in the title, to keep the labels short.
     common = set.intersection(*(set(group[0]["variant"].split(" ")) for group in groups))
     search = sorted(setting for setting in common if setting.startswith("search."))
-    title += ", searched" * bool(search)
-    series = [_series([*key.protocol.split(" "), *search], key, list(axes), g) for g in groups]
+    problem = key.protocol.split(" ")
+    tuning = sorted(s for s in common if s.startswith(TUNING) and s not in problem)
+    title += f", {' '.join(tuning)}" * bool(tuning) + ", searched" * bool(search)
+    series = [_series([*problem, *tuning, *search], key, list(axes), g) for g in groups]
     series.sort(key=lambda s: (s.label, s.budget is None, s.budget))
     if key.update == "online":  # an offline memory's parameters are its store, and cost bytes
         series = [_flagged(s, "many_parameters") if _outweighs(s, series) else s for s in series]

@@ -51,6 +51,16 @@ def test_variants_are_not_pooled():
     }
 
 
+def test_tuning_that_every_layer_shares_is_said_once_in_the_title():
+    records = [
+        flat(0.2, variant="backend=torch layer.heads=2 train.lr=0.04"),
+        flat(0.8, "b", variant="layer.heads=2 train.lr=0.04"),
+    ]
+    (panel,) = build_panels(records)
+    assert panel.title.endswith("float32, train.lr=0.04")
+    assert [s.label for s in panel.series] == ["a backend=torch layer.heads=2", "b layer.heads=2"]
+
+
 def test_a_lost_seed_is_marked_and_is_not_a_zero():
     # The survivor's precision is measured; the failed seed has only the configured one.
     survivor = made_up_record(row=lambda cell: {"accuracy": 0.8, "state_dtype": "float16"})
