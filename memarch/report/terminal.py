@@ -16,7 +16,7 @@ from memarch.results.scorecard import MAIN_TASKS, Column, Scorecard, rank_notes,
 from memarch.units import format_bytes
 
 SHORT_HEADINGS = {"half interference": "half I"}
-LEAST_NEEDED = ("used", "bits/bit", "half delay", "half interference")
+LEAST_NEEDED = ("used", "bits/bit", "half delay", "half interference", "params")
 LEFT_ALIGNED = ("layer", "recall", "score", "flags", "verdict", *MAIN_TASKS.values())
 
 

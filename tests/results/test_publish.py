@@ -8,14 +8,14 @@ import pandas as pd
 import pytest
 
 import memarch
-from benchmarks.synthetic_records import made_up_record
+from benchmarks.synthetic_records import made_up_record, main_task_record
 from memarch.cli import main
 from memarch.report import figure
 from memarch.report.latex import escape
 from memarch.report.publish import publish_directory
 from memarch.report.terminal import print_summary
 from memarch.results.records import read_record
-from tests.results.making import MARKUP, ONE_CELL, boards_of, flat, stored
+from tests.results.making import MARKUP, ONE_CELL, boards_of, flat, lines_of, stored
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "record_v1"
 FILES = ("results.csv", "tables.tex", "recall.png", "recall.pdf", "report.html")
@@ -78,10 +78,12 @@ def test_a_narrow_terminal_keeps_each_result_on_one_line(monkeypatch, capsys):
     for name, value in {"FORCE_COLOR": "1", "COLUMNS": "80", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # as a notebook's test leaves it
-    records = [flat(0.5 + seed / 10, "gated_deltanet", seed=seed) for seed in range(3)]
+    records = [main_task_record("forgetting", "gated_deltanet", 4096, seed) for seed in range(3)]
     print_summary(boards_of(records), [])
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "gated_deltanet" in line)
-    assert "0.600 [0.352, 0.848]" in line
+    assert all(
+        lines_of(records)["gated_deltanet"][name] in line for name in ("recall", "half-life")
+    )
     assert len(line) <= 80
 
 

@@ -13,9 +13,9 @@ function drawAnswer() {
       html(
         "div",
         {},
-        html("p", { class: "eyebrow" }, panel.title),
         html("h1", {}, answers.headline),
         html("p", { class: "lede" }, answers.measured),
+        note(`Settings: ${panel.title}.`),
       ),
       panel.guide.episode && episode(panel),
     ),

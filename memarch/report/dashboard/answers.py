@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from memarch.report.dashboard.guide import guide_of, has_layers
 from memarch.results.costs import cost_named
 from memarch.results.leaderboard import FLAGS, over_problems_text
-from memarch.results.panels import holds_bytes
+from memarch.results.panels import grouped, holds_bytes
 from memarch.results.scorecard import Column, Score, listed
 from memarch.units import format_bytes
 from memarch.version import PROTOCOL_VERSION
@@ -104,12 +104,8 @@ def _wins(column: Column, budgets: Sequence[Column]) -> list[str]:
     if rival and (rest := [score for score in column.ranked if score not in leaders]):
         said.append(f"The best of the rest is {_names(rest[:1])}, with {_value(column, rest[0])}.")
     others = [other for other in budgets if other is not column and len(other.ranked) > 1]
-    alike = [other for other in others if _leaders(other) == _leaders(column)]
-    if alike:
-        said.append(
-            f"First place is the same at {listed([format_bytes(c.budget) for c in alike])}."
-        )
-    said += [f"At {format_bytes(c.budget)}, {_outcome(c)}." for c in others if c not in alike]
+    for alike in grouped(others, _leaders).values():
+        said.append(f"At {listed([format_bytes(c.budget) for c in alike])}, {_outcome(alike[0])}.")
     if free := [s for s in column.scores if s.estimate and s.series.budget != column.budget]:
         best, used = free[0], format_bytes(free[0].standing.bytes)
         said.append(f"With no budget, {_names([best])} reaches {_value(column, best)} in {used}.")
@@ -120,8 +116,8 @@ def _wins(column: Column, budgets: Sequence[Column]) -> list[str]:
     return said
 
 
-def _leaders(column: Column) -> tuple[str, set[str]]:
-    return column.verdict.kind, {score.series.label for score in column.verdict.leaders}
+def _leaders(column: Column) -> tuple[str, frozenset[str]]:
+    return column.verdict.kind, frozenset(score.series.label for score in column.verdict.leaders)
 
 
 def _sure(column: Column) -> list[str]:

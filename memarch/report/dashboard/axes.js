@@ -21,7 +21,7 @@ function wideAxis(title, values, unit) {
     limits = [low - margin, high + margin],
     round = [];
   const factors = unit === "bytes" || high - low > 9 ? [1] : [1, 2, 5],
-    base = unit === "bytes" ? 2 : 10;
+    base = unit !== "bytes" ? 10 : high - low > 5 ? 4 : 2;
   for (let n = Math.floor(limits[0] / Math.log2(base)); base ** n < 2 ** limits[1]; n++)
     round.push(...factors.map((f) => f * base ** n));
   const ticks = round

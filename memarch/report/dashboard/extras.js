@@ -21,6 +21,16 @@ const ownTitle = (title) =>
     view.panel.title.includes(settings) ? "" : whole,
   );
 
+function ownLabel(label) {
+  const shared = view.panel.title.split(/,? /).filter((word) => word.includes("="));
+  return ownersOf(label)
+    ? label
+        .split(" ")
+        .filter((word) => !shared.includes(word))
+        .join(" ")
+    : label;
+}
+
 function extraLines(extra) {
   const { palette } = report.styles,
     kept = extra.lines.filter(({ label }) => ownersOf(label)?.length !== 0);
@@ -48,7 +58,7 @@ function extraLines(extra) {
         marker: palette[(earlier + 4) % palette.length].marker,
       };
     return {
-      name: label,
+      name: ownLabel(label),
       points,
       style: again || (own[i] ?? free[earlier] ?? palette[i % palette.length]),
     };
@@ -152,7 +162,7 @@ const crowd = (lines) =>
   );
 
 function extraText({ title, text, columns, rows }) {
-  const kept = rows?.filter((row) => ownersOf(row[0])?.length !== 0);
+  const kept = rows?.filter((row) => row.length && ownersOf(row[0])?.length !== 0);
   if (kept?.length === 0) return null;
   const row = (tag, values) =>
     html(
@@ -177,7 +187,7 @@ function extraText({ title, text, columns, rows }) {
           html(
             "tbody",
             {},
-            kept.map((values) => row("td", values)),
+            kept.map((values) => row("td", values.with(0, ownLabel(values[0])))),
           ),
         ),
       ),

@@ -49,7 +49,7 @@ function drawMaps() {
     caption,
     file: [measure?.name ?? panel.scoreTitle, "cells", panel.sized && budget.text],
   };
-  const widest = Math.max(...unique(texts).map((each) => widthOf(each, 11))) + 3;
+  const widest = Math.max(...unique(texts).map((each) => widthOf(each, 11))) + 7;
   fill(
     "maps",
     heading("Every cell"),

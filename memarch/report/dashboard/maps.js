@@ -79,7 +79,7 @@ function heatMaps(maps, cells, scale, room, cellWidth) {
       },
       map.title && [
         sample(map.style, left, 11),
-        words(left + 32, 15, shortened(map.title, Math.max(wide - left - 36, 60)), {
+        words(left + 32, 15, shortened(map.title, Math.max(wide - left - 36, 60), 14), {
           "font-weight": 600,
         }),
       ],

@@ -1,5 +1,6 @@
 """A panel's series and their points, as the page's data. Lists run over the panel's cells."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -144,7 +145,7 @@ def _extras(panel: Panel, records: Sequence[Record]) -> dict[str, Any]:
                 *extra.get("lines", ()),
                 *(row[0] for row in extra.get("rows", ()) if row),
             ]:
-                if f"{label} ".replace(",", " ").startswith(f"{record.columns['layer']} "):
+                if re.match(rf"{re.escape(record.columns['layer'])}($|[ ,])", str(label)):
                     owners[label].add(jobs[record.job_id])
     extras = merged(extra for record in own for extra in record.extras)
     for extra in (extra for extra in extras if "lines" in extra):
