@@ -37,7 +37,7 @@ CONTROLS = {
     "no_memory": "no memory",
     "chance": "chance",
 }
-TUNING = ("score.", "train.lr=", "train.cuda_graph=", "backend=", "threads=")
+TUNING = ("model.", "score.", "train.lr=", "train.cuda_graph=", "backend=", "threads=")
 """Settings that may differ within a panel, and say nothing about the layer itself."""
 INTERVAL = ("accuracy_low", "accuracy_high")
 """A row's own 95% interval, over its problems."""
