@@ -39,6 +39,7 @@ from memarch_kernels.cpu.tiles import (
     combine,
     copy,
     first_token,
+    product,
     read_matrix,
     read_turned,
     write_matrix,
@@ -199,6 +200,22 @@ def _replay(n: Sizes, x: Buffers, token: int, c: int, after: Any, before: Any) -
 
 
 @inline
+def _leap(n: Sizes, s: Scratch, x: Buffers, first: int, c: int, after: Any, before: Any) -> None:
+    """From one checkpoint to the next in one product, each write faded by the later decays."""
+    errors, columns = x.errors + (first * n.d_v + c * LANES), min(LANES, n.d_v - c * LANES)
+    for block in range(blocks(n.d_k)):
+        fade, at = zero(before) + 1, block * LANES
+        for t in range(n.interval - 1, -1, -1):
+            token = first + t * n.heads
+            key = fade * load(x.k + token * n.d_k, block, n.d_k)
+            s.history[t] = key * x.beta[token] if x.beta else key
+            fade = fade * _decay(n, x, token, block)
+        for j in range(at, at + columns):
+            after[j] = fade * before[j]
+        product(after + at, columns, errors, 1, n.heads * n.d_v, s.history, n.interval, 1)
+
+
+@inline
 def _fetch(n: Sizes, x: Buffers, d: Buffers, token: int, c: int) -> None:
     """The processor does not foresee a walk backwards through so many arrays."""
     prefetch(d.v + (token * n.d_v + c * LANES))
@@ -223,10 +240,8 @@ def _strip_back(n: Sizes, s: Scratch, x: Buffers, d: Buffers, sequence: int, c: 
     last = (n.time - 1) // n.interval
     _read_strip(n, s.checkpoints, x.state, sequence, c)
     for segment in range(last):
-        before, after = s.checkpoints + segment * size, s.checkpoints + (segment + 1) * size
-        for t in range(segment * n.interval, (segment + 1) * n.interval):
-            _replay(n, x, start + t * n.heads, c, after, before)
-            before = after
+        token, before = start + segment * n.interval * n.heads, s.checkpoints + segment * size
+        _leap(n, s, x, token, c, before + size, before)
     _read_strip(n, s.memory, d.final, sequence, c)
     for segment in range(last, -1, -1):
         length = min(n.interval, n.time - segment * n.interval)
