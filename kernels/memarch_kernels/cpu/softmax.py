@@ -33,7 +33,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, n: Sizes, *inputs: Any) -> tuple[Tensor, Tensor]:
         q = inputs[0]
         outputs = q.new_empty(*q.shape[:3], n.d_v), q.new_empty(q.shape[:3])
-        _launch(n, Buffers(*inputs, *outputs), Buffers())
+        _launch(n, Buffers._make((*inputs, *outputs)), Buffers())
         ctx.sizes = n
         ctx.save_for_backward(*inputs)
         return outputs

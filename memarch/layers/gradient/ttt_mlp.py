@@ -89,7 +89,8 @@ class TTTMLP(Memory):
 
     def read(self, x: Tensor, state: State) -> Tensor:
         held, q = self._opened(x, state), self.query(x).transpose(1, 2)
-        gradients = _gradients(held.weights, *self._lessons(x), self.gain, self.shift)
+        k, target, eta = self._lessons(x)
+        gradients = _gradients(held.weights, k, target, eta, self.gain, self.shift)
         alone = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
         return self._output(q, self._stepped(q, held, gradients, self._tau()[held.phase], alone))
 
