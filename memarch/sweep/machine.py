@@ -9,7 +9,6 @@ import socket
 from functools import cache
 from pathlib import Path
 
-import joblib
 import torch
 from filelock import FileLock, Timeout
 
@@ -21,6 +20,8 @@ SCRATCH = ".running"
 
 def worker_count(device: str, threads: int) -> int:
     """One worker for each GPU, or as many as the cores can hold."""
+    import joblib  # late: scripts/gpu-check runs jobs without it
+
     if device in ("auto", "cuda") and torch.cuda.is_available():
         return torch.cuda.device_count()
     return 1 if device.startswith("cuda") else max(1, joblib.cpu_count() // max(1, threads))

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -76,5 +75,7 @@ def _places(count: int, like: Tensor) -> Tensor:
 
 
 def _reloaded(tensor: Tensor) -> Tensor:
+    import safetensors.torch  # late: scripts/gpu-check runs jobs without it
+
     saved = safetensors.torch.save({"state": tensor.cpu().contiguous()})
     return safetensors.torch.load(saved)["state"].to(tensor.device)

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -37,6 +35,8 @@ class Checkpoint:
 def save_checkpoint(
     path: Path, model: nn.Module, optimiser: Sequence[dict[str, Tensor]], progress: dict[str, Any]
 ) -> None:
+    import safetensors.torch  # late: scripts/gpu-check runs jobs without it
+
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
     for index, moments in enumerate(optimiser):
         tensors |= {f"optimiser/{index}/{name}": tensor for name, tensor in moments.items()}
@@ -58,6 +58,8 @@ def load_checkpoint(path: Path) -> Checkpoint | None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    import safetensors
+
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata()

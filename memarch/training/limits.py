@@ -2,7 +2,6 @@
 
 import math
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -27,6 +26,8 @@ TRUSTED_TREND = 2**22
 def memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
+    import psutil  # late: scripts/gpu-check runs jobs without it
+
     return psutil.virtual_memory().total
 
 
