@@ -13,7 +13,6 @@ import torch
 
 from benchmarks import shapes, streaming
 from benchmarks.speed import ROOT, cases, measure, report
-from benchmarks.speed.gpu_tests import run_gpu_tests
 from benchmarks.speed.schedule import Schedule, rows_or_reason
 from memarch.ops.work import FORMULAS
 
@@ -109,15 +108,6 @@ def test_the_roofline_and_peak_memory_match_a_count_by_hand():
     bench = measure.Bench(cases.recurrence((1, 4, 1, 8), {}), CPU, measure.Peaks(1, 1))
     assert bench.least_seconds == (7 * 4 * 8 * 8, 4 * (4 * 32 + 2 * 4 + 64))
     assert measure.peak_bytes(lambda: [len(torch.empty(n)) for n in (100, 300, 200)], CPU) == 1200
-
-
-def test_only_device_tests_run_first_and_their_failure_shows(tmp_path):
-    (tmp_path / "test_some.py").write_text(
-        "import pytest\n@pytest.fixture\ndef device(): ...\n"
-        "def test_good(device): ...\ndef test_bad(device): 1 / 0\ndef test_elsewhere(): ...\n"
-    )
-    verdict = run_gpu_tests(600, tmp_path / "log", tmp_path)
-    assert verdict.failed and "1 failed, 1 passed" in verdict.summary
 
 
 def test_streaming_scores_a_delay_of_several_pieces():

@@ -8,14 +8,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.cases import cases_for
-from benchmarks.speed.gpu_tests import Verdict, run_gpu_tests
 from benchmarks.speed.plot import svg
 from benchmarks.speed.report import markdown, setting, with_speedups, write_csv
 from benchmarks.speed.schedule import Schedule
 
 BUDGET_SECONDS = {"cpu": 52, "cuda": 450}
 """With start-up and the report, under one minute and under eight."""
-TESTS_SHARE = 0.25
 
 
 def main() -> int:
@@ -36,19 +34,15 @@ def main() -> int:
         parser.error(f"cannot create --out: {fault}")
 
     schedule = Schedule(device, time.monotonic() + options.seconds)
-    tests = Verdict("not run: no GPU")
-    if device == "cuda":
-        print("GPU tests", file=sys.stderr, flush=True)
-        tests = run_gpu_tests(TESTS_SHARE * options.seconds, options.out / "tests.log")
     rows = with_speedups(schedule.run(options.cores))
-    about = setting(device, schedule.peaks) | {"gpu_tests": tests.summary}
+    about = setting(device, schedule.peaks)
     table = markdown(rows, about)
     write_csv(options.out / "speed.csv", rows, about)
     (options.out / "speed.md").write_text(table, encoding="utf-8")
     (options.out / "speed.svg").write_text(svg(rows, about), encoding="utf-8")
     print(f"{table}\nWrote speed.csv, speed.md and speed.svg to {options.out}")
     statuses = {row.status for row in rows}
-    return int(tests.failed or "wrong" in statuses or "ok" not in statuses)
+    return int("wrong" in statuses or "ok" not in statuses)
 
 
 if __name__ == "__main__":
