@@ -10,14 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+DEVICES: tuple[str, ...] = ("cuda", "meta")
+"""Meta tensors are how launches are traced and compiled without a GPU."""
 MAX_WIDTH = 256
 MIN_DOT_SIZE = 16
 
 
 def check_supported(tensor: Tensor, **widths: int) -> None:
     """Raise NotImplementedError unless the kernels cover this device, dtype and these widths."""
-    # Meta tensors are how launches are traced and compiled without a GPU.
-    if tensor.device.type not in ("cuda", "meta") and not INTERPRETED:
+    if tensor.device.type not in DEVICES and not INTERPRETED:
         raise NotImplementedError(
             f"Triton needs a GPU, or TRITON_INTERPRET=1 for {tensor.device.type} tensors"
         )

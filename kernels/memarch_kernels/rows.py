@@ -1,28 +1,18 @@
 """Reading and writing rows of one head of a `[batch, time, heads, width]` tensor."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-Strided = tuple[Tensor, int, int, int]
+from memarch_kernels.layout import aligned, coded_strides, decoded
 
 
-def aligned(x: Tensor) -> Tensor:
-    """`x` itself if its rows load as vectors, else a contiguous copy.
-
-    Triton would compile other, slower code for such a view, which no parity check has run.
-    """
-    *steps, last = x.stride()
-    odd = last != 1 or any(step % 16 for step in (*steps, x.storage_offset()))
-    return x.contiguous() if odd else x
-
-
-def strided(x: Tensor) -> Strided:
-    """A tensor with its batch, time and head strides, as one kernel argument."""
+def strided(x: Tensor) -> tuple[Any, ...]:
+    """A tensor with its coded batch, time and head strides, as one kernel argument."""
     x = aligned(x)
-    # An axis of length 1 may have any stride, which would break the alignment.
-    batch, time, head = (x.stride(axis) * (x.shape[axis] > 1) for axis in range(3))
-    return x, batch, time, head
+    return x, *coded_strides(x)
 
 
 @triton.jit
@@ -33,9 +23,7 @@ def head_of(x: tl.tuple, batch: tl.tensor, head: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def row_starts(head: tl.tuple, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    # Triton notices only multiples of 16. Rounding changes nothing, and shows it the smaller ones.
-    UNIT: tl.constexpr = (WIDTH | 16) & -(WIDTH | 16)
-    return head[0] + head[1] // UNIT * UNIT + rows.to(tl.int64) * (head[2] // UNIT * UNIT)
+    return head[0] + decoded(head[1], WIDTH) + rows.to(tl.int64) * decoded(head[2], WIDTH)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from memarch_kernels.common import (
 )
 from memarch_kernels.experts import products
 from memarch_kernels.experts.groups import Groups, count_programs, group_by_expert
+from memarch_kernels.layout import dense
 
 
 def swiglu_experts(*, x: Tensor, route: Tensor, mix: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
@@ -27,8 +28,19 @@ def swiglu_experts(*, x: Tensor, route: Tensor, mix: Tensor, w_in: Tensor, w_out
     training = needs_gradient(x, mix, w_in, w_out)
     with on_device_of(x):
         return _Experts.apply(
-            x.contiguous(), route.contiguous(), mix.contiguous(), w_in, w_out, training
+            *map(dense, (x, route, mix)), *map(_dense_either_way, (w_in, w_out)), training
         )
+
+
+def _dense_either_way(w: Tensor) -> Tensor:
+    """torch.nn.Linear and transformers store their matrices transposed."""
+    return dense(w.mT).mT if w.stride(1) < w.stride(2) else dense(w)
+
+
+def _matrices(w: Tensor) -> tuple[Tensor, int, int, int]:
+    """With strides from the shape, since an axis of length 1 may have any."""
+    _, rows, columns = w.shape
+    return (w, rows * columns, columns, 1) if w.is_contiguous() else (w, rows * columns, 1, rows)
 
 
 class _Experts(torch.autograd.Function):
@@ -50,7 +62,7 @@ class _Experts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, mix, w_in, w_out, hidden, gates, ups, *rest = ctx.saved_tensors
-        groups, dy = Groups(*rest), dy.contiguous()
+        groups, dy = Groups(*rest), dense(dy)
         rows, width = hidden.shape
         dx = dw_in = dw_out = None
         with on_device_of(x):
@@ -101,7 +113,7 @@ def _launch(
 ) -> None:
     programs = count_programs(groups, columns, tiling["ROWS"], tiling["COLUMNS"])
     kernel[(programs,)](
-        source, (w, *w.stride()), *tensors, *groups, len(w), w.shape[1], columns, **tiling
+        source, _matrices(w), *tensors, *groups, len(w), w.shape[1], columns, **tiling
     )
 
 
@@ -121,7 +133,7 @@ def _weight_gradient(by_token: Tensor, by_row: Tensor, w: Tensor, groups: Groups
     tiling["num_stages"] = 2 * tiling["num_stages"] - 1
     tiles = triton.cdiv(height, tiling["ROWS"]) * triton.cdiv(width, tiling["COLUMNS"])
     products.weight_gradient[(experts * tiles,)](
-        by_token, by_row, (dw, *dw.stride()), groups.tokens, groups.bounds, height, width, **tiling
+        by_token, by_row, _matrices(dw), groups.tokens, groups.bounds, height, width, **tiling
     )
     return dw
 

@@ -23,6 +23,7 @@ from memarch_kernels.common import (
     needs_gradient,
     on_device_of,
 )
+from memarch_kernels.layout import dense, or_zeros
 from memarch_kernels.scan.tiles import Inputs, Outputs, Shape
 from memarch_kernels.scan.walks import walk, walk_back
 
@@ -59,10 +60,6 @@ class _Plan:
             )
 
 
-def _contiguous(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.resolve_neg().contiguous()
-
-
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, carry: bool, for_backward: bool, *inputs: Any) -> tuple[Any, ...]:
@@ -81,7 +78,10 @@ class _Scan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
         *inputs, checkpoints = ctx.saved_tensors
-        x, dy = Inputs(*inputs), Outputs._make(map(_contiguous, cotangents))
+        x, (d_o, *d_final) = Inputs(*inputs), map(dense, cotangents)
+        if ctx.carry:
+            d_final = [*map(or_zeros, d_final, (x.mean, x.variance))]
+        dy = Outputs(d_o, *d_final)
         plan = _Plan(x, ctx.carry)
         d = Inputs._make(map(empty_like, x._replace(q=None, k=None, g=x.mean, noise=x.variance)))
         d = d._replace(q=None if dy.o is None else plan.shares(), k=plan.shares())
@@ -95,4 +95,4 @@ def elementwise_scan(*, carry: bool, **tensors: Any) -> tuple[Any, Any, Any]:
     """The Triton backend of `memarch.ops.elementwise_scan`. `tensors` are the `Inputs`."""
     x = Inputs(**tensors)
     check_supported(x.k, d_k=x.k.shape[-1])
-    return _Scan.apply(carry, needs_gradient(*x), *map(_contiguous, x))
+    return _Scan.apply(carry, needs_gradient(*x), *map(dense, x))

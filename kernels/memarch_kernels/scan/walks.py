@@ -21,7 +21,7 @@ from memarch_kernels.scan.tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["time"])
+@triton.jit(do_not_specialize=["time", "heads"])
 def walk(
     x: Inputs, y: Outputs, checkpoints: tl.tensor, time: tl.tensor, heads: tl.tensor, n: Shape
 ) -> None:
@@ -68,7 +68,7 @@ def _replay(
     tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["time"])
+@triton.jit(do_not_specialize=["time", "heads"])
 def walk_back(
     x: Inputs,
     dx: Inputs,

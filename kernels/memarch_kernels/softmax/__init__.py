@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from memarch_kernels.common import block_size as padded
 from memarch_kernels.common import check_supported, dot_precision, is_amd, on_device_of
-from memarch_kernels.rows import aligned, strided
+from memarch_kernels.layout import aligned, dense
+from memarch_kernels.rows import strided
 from memarch_kernels.softmax.backward import key_value_gradient, query_gradient
 from memarch_kernels.softmax.forward import attend
 from memarch_kernels.softmax.tiles import Tiling, choose_tilings
@@ -64,7 +65,7 @@ class _Attention(torch.autograd.Function):
         do = aligned(do)
         dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
         handed_on = torch.empty_like(lse), torch.empty_like(lse)
-        per_query = lse, dlse.contiguous(), *handed_on
+        per_query = lse, dense(dlse), *handed_on
         _, by_query, by_key = ctx.tilings
         with on_device_of(q):
             _launch(query_gradient, ctx, by_query, (q, k, v, o, do, dq), per_query, bits)

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from memarch_kernels.common import program_index
+from memarch_kernels.layout import dense
 
 RULE = ("time", "keys", "ahead", "window", "sinks")
 WORD_BITS = 64
@@ -53,7 +54,7 @@ class Visibility:
         words, rows = triton.cdiv(self.keys, WORD_BITS * self.block_size), 128
         bits = blocks.new_empty(batch * heads, words, time, dtype=torch.int64)
         _pack_lists[(batch * heads * words * triton.cdiv(time, rows),)](
-            blocks, blocks.stride(), bits, time, heads, count, words, rows
+            dense(blocks), bits, time, heads, count, words, rows
         )
         return bits
 
@@ -73,7 +74,6 @@ class Visibility:
 @triton.jit(do_not_specialize=["time", "heads", "count", "words"])
 def _pack_lists(
     blocks: tl.tensor,
-    strides: tl.tuple,
     bits: tl.tensor,
     time: int,
     heads: int,
@@ -84,12 +84,12 @@ def _pack_lists(
     tiles = tl.cdiv(time, ROWS)
     query = program_index() % tiles * ROWS + tl.arange(0, ROWS)
     word, stream = program_index() // tiles % words, program_index() // tiles // words
-    entry = blocks + stream // heads * strides[0] + query * strides[1] + stream % heads * strides[2]
+    entry = blocks + ((stream // heads * time + query) * heads + stream % heads) * count
     packed = tl.zeros([ROWS], tl.int64)
     for _ in range(count):
         block = tl.load(entry, query < time, other=0).to(tl.int64)
         packed |= (block >> 6 == word).to(tl.int64) << (block & 63)
-        entry += strides[3]
+        entry += 1
     tl.store(bits + (stream * words + word) * time + query, packed, query < time)
 
 

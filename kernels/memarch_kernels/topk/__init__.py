@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memarch_kernels.common import check_supported, on_device_of
+from memarch_kernels.layout import dense
 from memarch_kernels.topk.search import MAX_COUNT, search
 from memarch_kernels.topk.sparse import gather, match, scatter
 
@@ -24,7 +25,7 @@ def topk_gather(*, v: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
     """Σ_n weights_n · v[indices_n]. An index outside `v` adds nothing."""
     check_supported(v, d_v=v.shape[3])
     with on_device_of(v):
-        return _Gather.apply(v, indices.contiguous(), weights.contiguous())
+        return _Gather.apply(v, dense(indices), dense(weights))
 
 
 class _Search(torch.autograd.Function):
@@ -44,7 +45,7 @@ class _Search(torch.autograd.Function):
         if dscores is None:
             return None, None, None, None
         q, k, indices = ctx.saved_tensors
-        dscores = dscores.contiguous()
+        dscores = dense(dscores)
         with on_device_of(q):
             dq = gather(k, indices, dscores) if ctx.needs_input_grad[0] else None
             dk = scatter(q, indices, dscores, k.shape[1]) if ctx.needs_input_grad[1] else None

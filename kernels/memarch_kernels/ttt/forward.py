@@ -60,8 +60,7 @@ def train(
             z = matmul(coupling, steps, entering, n)
             steps = steps_from(z, loss, n)
             settled += 1
-        if saved.z is not None:
-            store_values(saved.z, at, z, n)
+        store_values(saved.z, at, z, n)
 
         into_weights, into_pending = write_rates(when)
         for first in range(0, n.d_k + 1, n.block_k):

@@ -105,5 +105,5 @@ def keys_back(
             store_keys(d.q, at, first, matmul(d_read_pairs, keys, d_queries, n), n)
         store_keys(d.k, at, first, d_keys, n)
     if x.q is not None:
-        store_column(d.tau, at, d_own)
+        store_column(d.tau, Rows(at.batch, at.head, at.index + phase, at.valid), d_own)
     tl.store(d_last_tau + program_index(), tl.sum(d_last) - tl.where(when.closed > 0, carried, 0.0))

@@ -8,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from memarch_kernels.common import block_size, dot_precision, empty_like, is_amd
+from memarch_kernels.layout import or_zeros
+from memarch_kernels.rows import strided
 from memarch_kernels.ttt.backward import loss_back, read_back, train_back
 from memarch_kernels.ttt.forward import read, train
 from memarch_kernels.ttt.keys import keys_back
@@ -16,15 +18,15 @@ from memarch_kernels.ttt.tiles import Inputs, Saved, Shape, View
 
 def _view(x: Tensor | None) -> View | None:
     """Of a tensor that is `[batch, rows, heads]`, with or without columns."""
-    return None if x is None else View._make((x, *x.stride(), 0)[:5])
+    return None if x is None else View._make(strided(x))
 
 
 def _views(group: Any) -> Any:
     return group._make(map(_view, group))
 
 
-def _state_views(*matrices: Tensor | None) -> Saved:
-    return Saved(None, None, *(None if x is None else _view(x.transpose(1, 2)) for x in matrices))
+def _state_views(*matrices: Tensor) -> Saved:
+    return Saved(None, None, *(_view(x.transpose(1, 2)) for x in matrices))
 
 
 class Plan:
@@ -43,22 +45,23 @@ class Plan:
         )
         self.chunks, self.warps = triton.cdiv(self.time, chunk), 4 if block_v <= 32 else 8
         q, k, target, eta, tau, gain, shift = inputs
-        channels = (View(x, 0, 0, x.stride(0), x.stride(1)) for x in (gain, shift))
-        rates = View(tau, 0, tau.stride(0), 0, 0)
-        self.views = Inputs._make((*map(_view, (q, k, target, eta)), rates, *channels))
+        shared = tau[None, :, None], gain[None, None], shift[None, None]
+        self.views = _views(Inputs(q, k, target, eta, *shared))
 
     def forward(
         self, weights: Tensor, pending: Tensor, for_backward: bool
     ) -> tuple[tuple[Tensor | None, Tensor, Tensor], Saved]:
         reads = self.inputs.q is not None
         slots = self.chunks + 1 if reads or for_backward else 2
-        saved = self._saved(z=reads or for_backward, y=reads and for_backward, slots=slots)
+        saved = self._saved(y=reads and for_backward, slots=slots)
         final = weights.new_empty(weights.shape), weights.new_empty(weights.shape)
         states = _state_views(weights, pending), _state_views(*final)
-        self._launch(train, 1, self.views, _views(saved), *states, slots)
+        # It is given nothing that only reading needs, so that one binary serves every call.
+        stack = _views(saved)
+        self._launch(train, 1, self.views._replace(q=None), stack._replace(y=None), *states, slots)
         o = empty_like(self.inputs.target) if reads else None
         if reads:
-            self._launch(read, self.chunks, self.views, _views(saved), _view(o))
+            self._launch(read, self.chunks, self.views, stack, _view(o))
         return (o, *final), saved
 
     def backward(
@@ -66,8 +69,8 @@ class Plan:
     ) -> tuple[Tensor | None, ...]:
         given, reads, mini_batch = self.inputs, d_o is not None, len(self.inputs.tau)
         x = self.views if reads else self.views._replace(q=None)
-        d_saved = self._saved(z=True, y=reads, slots=self.chunks + 1)
-        shares = self._buffer(2, self.batch, (1 + reads) * self.chunks, self.heads, self.d_v)
+        d_saved = self._saved(y=reads, slots=self.chunks + 1)
+        shares = self.batch, (1 + reads) * self.chunks, self.heads, self.d_v
         # Padded to whole mini-batches, so that tokens with the same τ line up.
         padded = triton.cdiv(self.phase + self.time, mini_batch) * mini_batch
         d_tau = given.tau.new_zeros(self.batch * reads, self.heads, padded)
@@ -76,9 +79,9 @@ class Plan:
             k=empty_like(given.k),
             target=empty_like(given.target),
             eta=empty_like(given.eta),
-            tau=d_tau[..., self.phase :].mT if reads else None,
-            gain=shares[0],
-            shift=shares[1],
+            tau=d_tau.mT if reads else None,
+            gain=self._buffer(*shares),
+            shift=self._buffer(*shares),
         )
         d_initial = [self._buffer(self.batch, self.heads, self.d_k + 1, self.d_v) for _ in d_final]
         d_last_tau = self._buffer(self.batch * self.heads * self.chunks)
@@ -86,13 +89,14 @@ class Plan:
         stacks = _views(saved), _views(d_saved)
         if reads:
             self._launch(read_back, self.chunks, x, _views(d), *stacks, _view(d_o))
-        self._launch(train_back, 1, x, *stacks, _state_views(*d_initial), _state_views(*d_final))
+        d_states = _state_views(*d_initial), _state_views(*map(or_zeros, d_final, d_initial))
+        self._launch(train_back, 1, x, *stacks, *d_states)
         steps = _view(self._rows(self.time))
         self._launch(loss_back, self.chunks, x, _views(d), *stacks, steps)
         self._launch(keys_back, self.chunks, x, _views(d), *stacks, steps, d_last_tau)
         d_tau = d_tau.view(-1, mini_batch).sum(0)
         d_tau[-1].add_(d_last_tau.sum())
-        return *d[:4], d_tau, *shares.sum((1, 2)), *d_initial
+        return *d[:4], d_tau, d.gain.sum((0, 1)), d.shift.sum((0, 1)), *d_initial
 
     def _launch(self, kernel: Any, programs_each: int, *arguments: Any) -> None:
         sizes = self.time, self.heads, len(self.inputs.tau), self.phase
@@ -101,8 +105,8 @@ class Plan:
             *arguments, *sizes, self.shape, num_warps=self.warps, num_stages=1
         )
 
-    def _saved(self, *, z: bool, y: bool, slots: int) -> Saved:
-        tokens = (self._rows(self.time) if wanted else None for wanted in (z, y))
+    def _saved(self, *, y: bool, slots: int) -> Saved:
+        tokens = self._rows(self.time), self._rows(self.time) if y else None
         return Saved._make((*tokens, *(self._rows(slots * (self.d_k + 1)) for _ in range(2))))
 
     def _rows(self, count: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from memarch_kernels.layout import decoded
 from memarch_kernels.ttt.tiles import Rows, Shape, View, load_column, rows_of
 
 
@@ -37,7 +38,7 @@ def locate(
     seen = (phase + index * n.chunk) % mini_batch
     position = seen + tl.arange(0, n.chunk)
     own = load_column(tau, Rows(at.batch, at.head, (position % mini_batch).to(tl.int64), at.valid))
-    last = tl.load(tau.data + tl.cast(mini_batch - 1, tl.int64) * tau.row_stride)
+    last = tl.load(tau.data + tl.cast(mini_batch - 1, tl.int64) * decoded(tau.row_stride, 1))
     end = seen + length
     return at, Schedule(
         position // mini_batch, tl.cdiv(end, mini_batch), end // mini_batch, own, last

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from memarch_kernels.common import program_index
+from memarch_kernels.layout import decoded
 
 
 class Inputs(NamedTuple):
@@ -29,13 +30,12 @@ class Saved(NamedTuple):
 
 
 class View(NamedTuple):
-    """A tensor as `[batch, rows, heads, columns]`, with a stride of 0 for an axis that it lacks."""
+    """A tensor as `[batch, rows, heads, columns]`, with coded strides: 0 for an axis it lacks."""
 
     data: Any
     batch_stride: Any
     row_stride: Any
     head_stride: Any
-    column_stride: Any
 
 
 class Shape(NamedTuple):
@@ -81,15 +81,16 @@ def state_rows(at: Rows, slot: tl.tensor, first: tl.tensor, n: Shape) -> Rows:
 
 
 @triton.jit
-def _row_pointers(x: View, at: Rows) -> tl.tensor:
-    return x.data + at.batch * x.batch_stride + at.head * x.head_stride + at.index * x.row_stride
+def _row_pointers(x: View, at: Rows, WIDTH: tl.constexpr) -> tl.tensor:
+    first = x.data + decoded(at.batch * x.batch_stride + at.head * x.head_stride, WIDTH)
+    return first + at.index * decoded(x.row_stride, WIDTH)
 
 
 @triton.jit
 def _tile(
     x: View, at: Rows, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
-    pointers = _row_pointers(x, at)[:, None] + columns.to(tl.int64)[None, :] * x.column_stride
+    pointers = _row_pointers(x, at, WIDTH)[:, None] + columns[None, :]
     return pointers, at.valid[:, None] & (columns < WIDTH)[None, :]
 
 
@@ -129,19 +130,19 @@ def store_keys(x: View, at: Rows, first: tl.tensor, tile: tl.tensor, n: Shape) -
 @triton.jit
 def load_column(x: View, at: Rows) -> tl.tensor:
     """One number a row, as `[rows, 1]`."""
-    return tl.load(_row_pointers(x, at), at.valid, other=0.0)[:, None]
+    return tl.load(_row_pointers(x, at, 1), at.valid, other=0.0)[:, None]
 
 
 @triton.jit
 def store_column(x: View, at: Rows, column: tl.tensor) -> None:
-    tl.store(_row_pointers(x, at)[:, None], column, at.valid[:, None])
+    tl.store(_row_pointers(x, at, 1)[:, None], column, at.valid[:, None])
 
 
 @triton.jit
 def load_channels(x: View, at: Rows, n: Shape) -> tl.tensor:
     """The head's gain or shift, as `[1, columns]`."""
     columns = tl.arange(0, n.block_v)
-    pointers = x.data + at.head * x.head_stride + columns.to(tl.int64) * x.column_stride
+    pointers = x.data + decoded(at.head * x.head_stride, n.d_v) + columns
     return tl.load(pointers, columns < n.d_v, other=0.0)[None, :]
 
 
@@ -149,12 +150,8 @@ def load_channels(x: View, at: Rows, n: Shape) -> tl.tensor:
 def copy_matrix(
     target: View, to_slot: tl.tensor, source: View, from_slot: tl.tensor, at: Rows, n: Shape
 ) -> None:
-    """An absent source stands for zeros."""
     for first in range(0, n.d_k + 1, n.block_k):
-        if source is None:
-            tile = tl.zeros((n.block_k, n.block_v), tl.float32)
-        else:
-            tile = load_values(source, state_rows(at, from_slot, first, n), n)
+        tile = load_values(source, state_rows(at, from_slot, first, n), n)
         store_values(target, state_rows(at, to_slot, first, n), tile, n)
 
 
