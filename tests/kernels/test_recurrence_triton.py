@@ -246,10 +246,10 @@ def test_strided_inputs_and_an_expanded_cotangent(draw, time):
         assert_close(gradients[0][name].grad, gradients[1][name].grad, name=name)
 
 
-@pytest.mark.parametrize("axis", range(4), ids=["batch", "time", "heads", "channels"])
+@pytest.mark.parametrize("axis", range(3), ids=["batch", "time", "heads"])
 def test_offsets_past_32_bits(draw, device, axis):
     sizes = {"batch": 3 if axis == 0 else 1, "heads": 3 if axis == 2 else 1}
-    arguments = draw("none", "plain", BFLOAT16, time=3, d_k=3, **sizes)
+    arguments = draw("none", "plain", BFLOAT16, time=3, d_k=16, **sizes)
     k = arguments["k"]
     strides = list(k.stride())
     strides[axis] = 2**30 + 16  # fits 32 bits, but twice it does not; the gaps are never touched

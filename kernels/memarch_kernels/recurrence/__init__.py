@@ -19,10 +19,12 @@ find their tokens in `cu_seqlens` themselves, and the host never reads it.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memarch_kernels.common import check_supported, needs_gradient, on_device_of
+from memarch_kernels.layout import aligned, dense
 from memarch_kernels.recurrence.launches import Call, Plan, Saved
 
 
@@ -53,7 +55,7 @@ class _Recurrence(torch.autograd.Function):
             plan = Plan(call, ctx.scale, cu_seqlens)
             # A decode step saves nothing, so its token is run again as a chunk.
             saved = plan.forward(True)[2] if plan.decodes else Saved(*tensors[count:])
-            return None, None, None, *plan.backward(saved, d_o, d_final)
+            return None, None, None, *plan.backward(saved, aligned(d_o), dense(d_final))
 
 
 def linear_recurrence(
@@ -69,7 +71,26 @@ def linear_recurrence(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     """The Triton backend of `memarch.ops.linear_recurrence`."""
-    check_supported(k, d_k=k.shape[-1], d_v=v.shape[-1])
+    d_k, d_v = k.shape[-1], v.shape[-1]
+    check_supported(k, d_k=d_k, d_v=d_v)
     call = Call(q, k, v, g, beta, erase, state)
+    if padded := bool(d_k % 16 or d_v % 16):
+        call = _padded(call, -d_k % 16, -d_v % 16)
+    call = Call._make((*map(aligned, call[:-1]), dense(call.state)))
     offsets = None if cu_seqlens is None else cu_seqlens.contiguous()
-    return _Recurrence.apply(scale, needs_gradient(*call), offsets, *call)
+    o, final = _Recurrence.apply(scale, needs_gradient(*call), offsets, *call)
+    if padded:
+        o, final = None if o is None else o[..., :d_v].contiguous(), final[..., :d_k, :d_v]
+    return o, final.contiguous()
+
+
+def _padded(call: Call, keys: int, values: int) -> Call:
+    """Channels of zeros change nothing. Rows then load as vectors, and widths share binaries."""
+
+    def pad(x: Any, *amounts: int) -> Any:
+        return F.pad(x, amounts) if x is not None and x.ndim == 4 and any(amounts) else x
+
+    by_key = {name: pad(getattr(call, name), 0, keys) for name in ("q", "k", "g", "erase")}
+    return call._replace(
+        **by_key, v=pad(call.v, 0, values), state=pad(call.state, 0, values, 0, keys)
+    )

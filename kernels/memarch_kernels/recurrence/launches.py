@@ -94,7 +94,7 @@ class Plan:
         self.call, self.scale = call, scale
         self.sequences, self.time, self.heads, self.d_v = call.v.shape
         self.d_k = call.k.shape[-1]
-        self.decodes = self.time == 1 and cu_seqlens is None
+        self.decodes = self.time == 1 and cu_seqlens is None and call.q is not None
         self.probe = call.erase if call.beta is None else call.k
         self.per_channel = call.g is not None and call.g.ndim == 4
         self.chunk = chunk_size(self.d_k, call.k.dtype)
@@ -113,11 +113,12 @@ class Plan:
         o, final = self._outputs()
         decode_step[self._value_grid(STEP_VALUES)](
             *self._strided(*self.call[:-1]),
-            strided_state(self.call.state),
+            self._state(self.call.state, final),
             strided(o),
-            strided_state(final),
+            self._state(final),
             self.scale,
             self.heads,
+            int(self.call.state is not None),
             PER_CHANNEL=self.per_channel,
             BLOCK_K=block_size(self.d_k),
             BLOCK_V=STEP_VALUES,
@@ -133,9 +134,9 @@ class Plan:
         scan_forward[self._value_grid(self.scan_values)](
             *self._strided(*operands, v),
             prepared,
-            initial=strided_state(self.call.state),
+            initial=self._state(self.call.state, final),
             o=strided(o),
-            final=strided_state(final),
+            final=self._state(final),
             written=strided(written) if corrected else None,
             states=None,
             keep_written=int(for_backward),
@@ -152,8 +153,8 @@ class Plan:
         # Once R is known the states follow from plain writes, so they need not be kept.
         scan_forward[self._value_grid(self.scan_values)](
             *self._strided(None, saved.k, None, saved.written),
-            prepared,
-            initial=strided_state(call.state),
+            prepared._replace(scores=None, inverse=None),
+            initial=self._state(call.state, saved.weights),
             o=None,
             final=None,
             written=None,
@@ -165,10 +166,11 @@ class Plan:
             *self._strided(None if d_o is None else saved.q, saved.k, saved.probe),
             prepared,
             d_o=strided(d_o),
-            d_final=strided_state(d_final),
+            d_final=self._state(d_final, saved.weights),
             d_u=strided(d_u),
-            d_initial=strided_state(d.state),
+            d_initial=self._state(d.state, saved.weights),
             d_states=d_states,
+            has_final=int(d_final is not None),
             **self._scan_options(queries=d_o is not None, probes=self.probe is not None),
         )
         kernel = channel_decay_gradients if self.per_channel else scalar_decay_gradients
@@ -206,6 +208,10 @@ class Plan:
     def _strided(self, *sequences: Tensor | None) -> list[Strided | None]:
         return [strided(x, self.heads) for x in sequences]
 
+    def _state(self, x: Tensor | None, stand_in: Any = None) -> Strided:
+        """The float32 `stand_in` is never touched. It lends an absent state an address."""
+        return strided_state(stand_in if x is None else x, self.heads, self.d_k, self.d_v)
+
     def _for_each_head(self, x: Tensor | None) -> Any:
         """A buffer like a query or key, but for every value head: no two may write one element."""
         return None if x is None else x.new_empty(*x.shape[:2], self.heads, self.d_k)
@@ -236,10 +242,11 @@ class Plan:
         }
 
     def _scan_options(self, queries: bool, probes: bool) -> dict[str, Any]:
-        probe_is_key = self.call.beta is not None and not self.per_channel
+        probe_is_key = probes and self.call.beta is not None and not self.per_channel
         key_tiles = 1 + queries + (probes and not probe_is_key)
         row = key_tiles * block_size(self.d_k) + (queries + probes) * self.chunk + self.scan_values
         return {
+            "has_initial": int(self.call.state is not None),
             "time": self.time,
             # Triton 3.6's interpreter cannot loop up to a run-time bound under NumPy 2.4.
             "chunks": tl.constexpr(self.chunks) if INTERPRETED else self.chunks,

@@ -13,15 +13,17 @@ from memarch_kernels.recurrence.tiles import (
     Chunk,
     Strided,
     load,
-    load_state,
     locate,
     locate_own_values,
     matmul,
+    only_if,
     snapshot_of,
     span_of,
     square_of,
     store,
 )
+
+RUN_TIME = ["has_initial", "time", "chunks", "heads", "cu_seqlens", "count"]
 
 
 @triton.jit
@@ -40,7 +42,7 @@ def _chunk_decay(
     return decay
 
 
-@triton.jit(do_not_specialize=["keep_written", "time", "chunks", "heads", "cu_seqlens", "count"])
+@triton.jit(do_not_specialize=["keep_written", *RUN_TIME])
 def scan_forward(
     q: Strided,
     k: Strided,
@@ -53,6 +55,7 @@ def scan_forward(
     written: Strided,
     states: tl.tensor,
     keep_written: tl.tensor,
+    has_initial: tl.tensor,
     time: tl.tensor,
     chunks: tl.tensor,
     heads: tl.tensor,
@@ -75,7 +78,7 @@ def scan_forward(
     if cu_seqlens is not None:
         chunks = tl.cdiv(span.length, CHUNK)
     channels = tl.arange(0, BLOCK_K)
-    state = load_state(initial, rows, channels)
+    state = load(initial, only_if(has_initial, rows), channels)
     for index in tl.range(chunks, num_stages=STAGES):
         at = locate(span, index, CHUNK)
         keys, entering = load(k, at, channels), state.to(dtype)
@@ -102,7 +105,7 @@ def scan_forward(
         store(final, rows, channels, state)
 
 
-@triton.jit(do_not_specialize=["time", "chunks", "heads", "cu_seqlens", "count"])
+@triton.jit(do_not_specialize=["has_final", *RUN_TIME])
 def scan_backward(
     q: Strided,
     k: Strided,
@@ -113,6 +116,8 @@ def scan_backward(
     d_u: Strided,
     d_initial: Strided,
     d_states: tl.tensor,
+    has_final: tl.tensor,
+    has_initial: tl.tensor,
     time: tl.tensor,
     chunks: tl.tensor,
     heads: tl.tensor,
@@ -132,7 +137,7 @@ def scan_backward(
     if cu_seqlens is not None:
         chunks = tl.cdiv(span.length, CHUNK)
     channels = tl.arange(0, BLOCK_K)
-    d_state = load_state(d_final, rows, channels)
+    d_state = load(d_final, only_if(has_final, rows), channels)
     for done in tl.range(chunks, num_stages=STAGES):
         # The tensor comes first, since `chunks` is a constant under the interpreter.
         at = locate(span, -done + chunks - 1, CHUNK)
@@ -151,5 +156,4 @@ def scan_backward(
             d_update = matmul(d_update, tl.load(square_of(prepared.inverse, at)))
             d_state = matmul(-d_update * _weights(prepared, at, PROBE), probes, d_state)
         store(d_u, at, values, tl.trans(d_update))
-    if d_initial is not None:
-        store(d_initial, rows, channels, d_state)
+    store(d_initial, only_if(has_initial, rows), channels, d_state)

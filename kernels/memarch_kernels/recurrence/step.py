@@ -8,9 +8,9 @@ from memarch_kernels.recurrence.tiles import (
     Strided,
     load,
     load_gate,
-    load_state,
     locate,
     locate_own_values,
+    only_if,
     span_of,
     store,
 )
@@ -21,7 +21,7 @@ def _row(x: Strided, at: Chunk, columns: tl.tensor) -> tl.tensor:
     return load(x, at, columns).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["heads"])
+@triton.jit(do_not_specialize=["heads", "has_initial"])
 def decode_step(
     q: Strided,
     k: Strided,
@@ -34,6 +34,7 @@ def decode_step(
     final: Strided,
     scale: float,
     heads: tl.tensor,
+    has_initial: tl.tensor,
     PER_CHANNEL: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -41,7 +42,7 @@ def decode_step(
     sequence, values, rows = locate_own_values(heads, v.width, BLOCK_V)
     channels = tl.arange(0, BLOCK_K)
     at = locate(span_of(sequence, 1, heads, None, None, 1), 0, 1)
-    state, key = load_state(initial, rows, channels), _row(k, at, channels)
+    state, key = load(initial, only_if(has_initial, rows), channels), _row(k, at, channels)
     update = tl.reshape(_row(v, at, values), (BLOCK_V,))
     if erase is not None:
         update -= tl.sum(state * _row(erase, at, channels), 1)
@@ -50,5 +51,4 @@ def decode_step(
         update = load_gate(beta, at, 1.0) * (update - tl.sum(state * key, 1))
     state += update[:, None] * key
     store(final, rows, channels, state)
-    if q is not None:
-        store(o, at, values, scale * tl.sum(state * _row(q, at, channels), 1)[None, :])
+    store(o, at, values, scale * tl.sum(state * _row(q, at, channels), 1)[None, :])

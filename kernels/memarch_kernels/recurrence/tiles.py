@@ -8,6 +8,7 @@ from torch import Tensor
 from triton.language.target_info import is_hip
 
 from memarch_kernels.common import block_size
+from memarch_kernels.layout import coded_strides, decoded
 
 padded = triton.constexpr_function(block_size)  # callable inside kernels
 
@@ -17,8 +18,7 @@ class Strided(NamedTuple):
 
     data: Any
     batch_gap: Any
-    """The batch stride less that of all rows. Unlike the stride, it does not vary with the length,
-    so Triton does not compile again for it."""
+    """The batch stride less that of all rows."""
     row_stride: Any
     head_stride: Any
     column_stride: Any
@@ -51,21 +51,22 @@ class Chunk(NamedTuple):
 
 
 def strided(x: Tensor | None, heads: int | None = None) -> Strided | None:
-    """A sequence, whose rows are tokens. A gate without channels has width 1.
+    """An aligned sequence, whose rows are tokens. A gate without channels has width 1.
 
     `heads` are those of the launch, where `x` may have fewer.
     """
     if x is None:
         return None
-    batch, row, head = x.stride()[:3]
-    column, width = (x.stride(3), x.shape[3]) if x.ndim == 4 else (0, 1)
+    batch, row, head = coded_strides(x)  # only a gate's differ from the plain ones
+    gap, width = (batch - x.shape[1] * row) * (len(x) > 1), x.shape[3] if x.ndim == 4 else 1
     group = tl.constexpr(1 if heads is None else heads // x.shape[2])
-    return Strided(x, batch - x.shape[1] * row, row, head, column, tl.constexpr(width), group)
+    return Strided(x, gap, row, head, 1, tl.constexpr(width), group)
 
 
-def strided_state(x: Tensor | None) -> Strided | None:
-    """A state, transposed: kernels hold it with a row for each value channel."""
-    return None if x is None else strided(x.permute(0, 3, 1, 2))
+def strided_state(x: Tensor, heads: int, d_k: int, d_v: int) -> Strided:
+    """A dense state, transposed: kernels hold it with a row for each value channel."""
+    size = d_k * d_v
+    return Strided(x, heads * size - d_v, 1, size, d_v, tl.constexpr(d_k), tl.constexpr(1))
 
 
 @triton.jit
@@ -151,8 +152,11 @@ def locate_own_values(
 @triton.jit
 def _row_pointers(x: Strided, at: Chunk) -> tl.tensor:
     head = at.head // x.group
-    first = x.data + at.batch * x.batch_gap + head * x.head_stride + at.first * x.row_stride
-    return first + tl.arange(0, at.valid.shape[0]).to(tl.int64) * x.row_stride
+    step = x.row_stride
+    first = at.batch * x.batch_gap + head * x.head_stride + at.first * step
+    if x.width == 1:
+        first, step = decoded(first, 1), decoded(step, 1)
+    return x.data + first + tl.arange(0, at.valid.shape[0]).to(tl.int64) * step
 
 
 @triton.jit
@@ -189,12 +193,9 @@ def store_gate(x: Strided, at: Chunk, gate: tl.tensor) -> None:
 
 
 @triton.jit
-def load_state(x: Strided, rows: Chunk, channels: tl.tensor) -> tl.tensor:
-    if x is None:
-        state = tl.zeros((rows.valid.shape[0], channels.shape[0]), tl.float32)
-    else:
-        state = load(x, rows, channels)
-    return state
+def only_if(given: tl.tensor, rows: Chunk) -> Chunk:
+    """An absent state loads as zeros and is never stored, by the same binary as a given one."""
+    return Chunk(rows.batch, rows.head, rows.first, rows.valid & (given != 0), rows.slot)
 
 
 @triton.jit
