@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from memarch.ops.arguments import is_traced
-from memarch.ops.parity import Arguments, ParityError, Probe, check_parity
+from memarch.ops.parity import Arguments, ParityError, Probe, check_parity, needs_gradient
 
 BACKENDS = ("auto", "reference", "torch", "triton", "fla", "numba")
 
@@ -135,7 +135,8 @@ class Core:
     def _fault(self, backend: str, device: torch.device, arguments: Arguments) -> Exception | None:
         """Why this kernel must not run calls like this one, or None. Checked once per variant."""
         dtypes = tuple(getattr(value, "dtype", value is None) for value in arguments.values())
-        key = (backend, device, dtypes, _has_one_head(arguments), self.variant(arguments))
+        form = needs_gradient(arguments), _has_one_head(arguments), self.variant(arguments)
+        key = (backend, device, dtypes, form)
         if key not in self._verdicts:
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise BackendError(
@@ -146,11 +147,27 @@ class Core:
                 kernel = self.implementation(backend)
                 check_parity(kernel, self.reference, self.probe, arguments, device)
                 self._verdicts[key] = None
-            except torch.OutOfMemoryError:
-                raise  # says nothing about the kernel, and must not change later choices
             except Exception as fault:
+                if _is_out_of_memory(fault):
+                    raise  # says nothing about the kernel, and must not change later choices
+                _require_live_device(f"the parity check of {self.name} on {backend}")
                 self._verdicts[key] = fault
         return self._verdicts[key]
+
+
+def _is_out_of_memory(fault: Exception) -> bool:
+    """Triton's loader and cuBLAS raise a plain RuntimeError for it."""
+    said = any(words in str(fault) for words in ("out of memory", "ALLOC_FAILED"))
+    return said or isinstance(fault, torch.OutOfMemoryError | MemoryError)
+
+
+def _require_live_device(work: str) -> None:
+    """After an illegal access every CUDA call of the process fails, so no backend can take over."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as fault:
+        raise RuntimeError(f"the GPU failed during {work}: {fault}") from fault
 
 
 def _has_one_head(arguments: Arguments) -> bool:

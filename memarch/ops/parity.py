@@ -14,6 +14,11 @@ PROBE_TIME = 70
 """More than one chunk of every kernel, and a multiple of none."""
 PIPELINED_PROBE_TIME = 4 * 64 + 6
 """Enough chunks for a GPU loop that fetches three ahead to reuse its shared memory."""
+LOSSES = {
+    "": slice(None),
+    " with a loss on output 0 alone": slice(1),
+    " with a loss on all but output 0": slice(1, None),
+}
 
 
 class ParityError(AssertionError):
@@ -58,26 +63,36 @@ def outputs_and_gradients(
     function: Callable[..., Any], arguments: Arguments, in_loss: slice = slice(None)
 ) -> dict[str, Tensor]:
     """Every output, and each input's gradient under fixed random cotangents of those `in_loss`."""
-    leaves = tree_map_only(
-        Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), dict(arguments)
-    )
-    outputs = _outputs(function, leaves)
-    draw = Draw(outputs["output 0"].device, seed=1)
-    loss = sum(
-        (t.masked_fill(t.isinf(), 0) * draw.normal(*t.shape, like=t)).sum()
-        for t in [*outputs.values()][in_loss]
-        if t.is_floating_point()
-    )
-    inputs = {
-        keystr(path).replace("['", "").replace("']", ""): t
-        for path, t in tree_flatten_with_path(leaves)[0]
-        if isinstance(t, Tensor) and t.requires_grad
-    }
-    assert isinstance(loss, Tensor)
-    gradients = torch.autograd.grad(loss, list(inputs.values()), materialize_grads=True)
-    return {name: t.detach() for name, t in outputs.items()} | {
-        f"the gradient of {name}": g for name, g in zip(inputs, gradients, strict=True)
-    }
+    return _Forward(function, arguments).with_gradients(in_loss)
+
+
+class _Forward:
+    """One forward pass, which can be differentiated under several losses."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        leaves = tree_map_only(
+            Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), dict(arguments)
+        )
+        self.outputs = _outputs(function, leaves)
+        self.inputs = {
+            keystr(path).replace("['", "").replace("']", ""): t
+            for path, t in tree_flatten_with_path(leaves)[0]
+            if isinstance(t, Tensor) and t.requires_grad
+        }
+
+    def with_gradients(self, in_loss: slice) -> dict[str, Tensor]:
+        draw = Draw(self.outputs["output 0"].device, seed=1)
+        # An output may be a constant, as TTT's pending sum is after a whole mini-batch.
+        loss = torch.zeros((), device=draw.device, requires_grad=True)
+        for t in [*self.outputs.values()][in_loss]:
+            if t.is_floating_point():
+                loss = loss + (t.masked_fill(t.isinf(), 0) * draw.normal(*t.shape, like=t)).sum()
+        gradients = torch.autograd.grad(
+            loss, list(self.inputs.values()), retain_graph=True, materialize_grads=True
+        )
+        return {name: t.detach() for name, t in self.outputs.items()} | {
+            f"the gradient of {name}": g for name, g in zip(self.inputs, gradients, strict=True)
+        }
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -104,19 +119,30 @@ def check_parity(
     real_arguments: Arguments,
     device: torch.device,
 ) -> None:
-    """Triton compiles other code for an absent cotangent and for inference, so those run too."""
+    """Run each form of the call that compiles other code: inference, and each kind of loss.
+
+    A call that needs no gradient has only the first, and so compiles no backward kernel.
+    """
+    training = needs_gradient(real_arguments)
     # A caller's gradient checkpoint would count the probe's saved tensors among its own.
     apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), apart:
         arguments = probe(Draw(device), real_arguments)
         limit = error_limit(arguments, device)
-        for in_loss, when in (slice(None), ""), (slice(1), " with a loss on output 0 alone"):
+        with torch.set_grad_enabled(training):
+            expected = _Forward(reference, arguments)
+        several = sum(t.is_floating_point() for t in expected.outputs.values()) > 1
+        losses = LOSSES if several else {"": slice(None)}
+        for when, in_loss in losses.items() if training else ():
             actual = outputs_and_gradients(kernel, arguments, in_loss)
-            expected = outputs_and_gradients(reference, arguments, in_loss)
-            _compare(actual, expected, limit, when)
-        outputs = {name: t for name, t in expected.items() if name.startswith("output")}
+            _compare(actual, expected.with_gradients(in_loss), limit, when)
         with torch.no_grad():
-            _compare(_outputs(kernel, arguments), outputs, limit, " in inference")
+            _compare(_outputs(kernel, arguments), expected.outputs, limit, " in inference")
+
+
+def needs_gradient(arguments: Arguments) -> bool:
+    tensors = (value for value in arguments.values() if isinstance(value, Tensor))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _compare(

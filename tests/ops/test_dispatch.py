@@ -8,9 +8,12 @@ from torch.utils.checkpoint import checkpoint
 from memarch.ops import BackendError
 from memarch.ops.dispatch import record_backends
 from memarch.ops.recurrence import RECURRENCE
+from memarch.sweep.machine import gpu_is_broken
 from tests.ops.calls import recurrence_call
+from tests.training.jobs import rows
 
 HERE = "tests.ops.test_dispatch"
+ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
 
 
 def right(**call):
@@ -35,15 +38,19 @@ def wrong_in_inference(**call):
     return right(**call) if torch.is_grad_enabled() else wrong_state(**call)
 
 
-def wrong_without_a_state_gradient(**call):
-    o, state = right(**call)
+def wrong_without_a_state_gradient(flipped=False, **call):
+    o, state = right(**call)[:: -1 if flipped else 1]
     scale = [2.0]
     if not o.requires_grad:
         return o, state
     o, state = o.clone(), state.clone()  # the later one's hook runs first
     o.register_hook(lambda gradient: scale[0] * gradient)
     state.register_hook(lambda _: scale.insert(0, 1.0))
-    return o, state
+    return (state, o) if flipped else (o, state)
+
+
+def wrong_without_an_output_gradient(**call):
+    return wrong_without_a_state_gradient(**call, flipped=True)
 
 
 def wrong_with_several_heads(**call):
@@ -55,13 +62,25 @@ def declines(**call):
     raise NotImplementedError("too wide")
 
 
-def run(backend, kernel, heads=(1,)):
+def loses_the_context(**call):
+    raise RuntimeError(ILLEGAL_ACCESS)
+
+
+def finds_no_memory(**call):
+    raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+
+def core_with(kernel):
     kernels = {"triton": f"{HERE}:{kernel}", "numba": f"{HERE}:right"}
     order = {"cpu": ("triton", "numba")}
-    core = replace(RECURRENCE, kernels=kernels, order=order, _verdicts={}, _announced=set())
+    return replace(RECURRENCE, kernels=kernels, order=order, _verdicts={}, _announced=set())
+
+
+def run(backend, kernel, heads=(1,)):
+    core = core_with(kernel) if isinstance(kernel, str) else kernel
     with record_backends() as ran:
         for count in heads:
-            x, gate = torch.ones(1, 3, count, 4), torch.zeros(1, 3, count)
+            x, gate = torch.ones(1, 3, count, 4, requires_grad=True), torch.zeros(1, 3, count)
             core(backend, q=x, k=x, v=x, g=gate, beta=gate, erase=None, state=None, scale=1.0)
     return ran
 
@@ -76,7 +95,11 @@ def test_a_wrong_kernel_never_runs(kernel):
 
 @pytest.mark.parametrize(
     ("kernel", "when"),
-    [("wrong_in_inference", "in inference"), ("wrong_without_a_state_gradient", "output 0 alone")],
+    [
+        ("wrong_in_inference", "in inference"),
+        ("wrong_without_a_state_gradient", "output 0 alone"),
+        ("wrong_without_an_output_gradient", "all but output 0"),
+    ],
 )
 def test_the_check_runs_the_forms_that_training_and_scoring_compile(kernel, when):
     with pytest.raises(BackendError, match=when):
@@ -114,11 +137,33 @@ def test_a_named_backend_runs_or_raises():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_check_covers_gradients_in_any_mode_and_leaves_the_generator_alone(mode):
-    before = torch.get_rng_state()
-    with mode(), pytest.raises(BackendError, match="gradient of beta"):
-        run("triton", "wrong_gradient")
+def test_inference_is_checked_alone_and_does_not_vouch_for_training(mode):
+    before, core = torch.get_rng_state(), core_with("wrong_gradient")
+    with mode():
+        assert run("triton", core) == {"triton"}
+        with pytest.raises(BackendError, match="in inference"):
+            run("triton", "wrong_state")
+    with pytest.raises(BackendError, match="gradient of beta"):
+        run("triton", core)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_lack_of_memory_is_no_verdict_on_the_kernel():
+    core = core_with("finds_no_memory")
+    with pytest.raises(RuntimeError, match="out of memory"):
+        run("auto", core)
+    assert not core._verdicts
+
+
+def test_an_illegal_access_fails_the_job_and_is_no_verdict_on_the_kernel(monkeypatch):
+    core = core_with("loses_the_context")
+    monkeypatch.setattr("memarch.ops.recurrence.RECURRENCE", core)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", loses_the_context)
+    [row] = rows("gated_deltanet")
+    assert row["status"] == "failed" and ILLEGAL_ACCESS in row["reason"]
+    assert "parity check of linear_recurrence on triton" in row["reason"]
+    assert not core._verdicts and gpu_is_broken()  # on which a sweep's worker exits
 
 
 @pytest.mark.filterwarnings("error")
