@@ -117,12 +117,9 @@ def _run_untuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
 
-@contextlib.contextmanager
-def trace(gpu_name: str) -> Iterator[Trace]:
-    """Pretend that a GPU is present. Import libraries that probe for one inside the block."""
-    if triton.knobs.runtime.interpret:
-        raise RuntimeError("unset TRITON_INTERPRET: interpreted kernels cannot be compiled")
-    gpu, record, compile_or_run = GPUS[gpu_name], Trace(), JITFunction.run
+def pretending(gpu_name: str) -> contextlib.AbstractContextManager[Any]:
+    """Give Triton a driver that describes this GPU."""
+    gpu = GPUS[gpu_name]
     properties = {"max_shared_mem": gpu.shared_bytes, "multiprocessor_count": gpu.multiprocessors}
     driver = SimpleNamespace(
         get_current_target=lambda: gpu.target,
@@ -130,6 +127,15 @@ def trace(gpu_name: str) -> Iterator[Trace]:
         get_current_stream=lambda device=None: 0,
         utils=SimpleNamespace(get_device_properties=lambda device: properties),
     )
+    return mock.patch.object(triton.runtime.driver, "_active", driver)
+
+
+@contextlib.contextmanager
+def trace(gpu_name: str) -> Iterator[Trace]:
+    """Pretend that a GPU is present. Import libraries that probe for one inside the block."""
+    if triton.knobs.runtime.interpret:
+        raise RuntimeError("unset TRITON_INTERPRET: interpreted kernels cannot be compiled")
+    gpu, record, compile_or_run = GPUS[gpu_name], Trace(), JITFunction.run
 
     def launch(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         kernel = compile_or_run(function, *args, grid=grid, warmup=True, **kwargs)
@@ -142,7 +148,7 @@ def trace(gpu_name: str) -> Iterator[Trace]:
         return kernel
 
     with (
-        mock.patch.object(triton.runtime.driver, "_active", driver),
+        pretending(gpu_name),
         mock.patch.object(JITFunction, "run", launch),
         mock.patch.object(Autotuner, "run", _run_untuned),
         mock.patch.multiple(
