@@ -1,6 +1,7 @@
 """What a model costs at the point where the state crosses: arithmetic, reads, time and memory."""
 
 import contextlib
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,10 @@ TIMINGS = 3
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.dot: 0, aten.addmm: 1, aten.baddbmm: 1}
-_PASSES = {aten._softmax, aten._log_softmax, aten.native_layer_norm, aten.cumsum}
+_PASSES = {aten._softmax, aten._log_softmax, aten.cumsum}
+_PASSES |= {aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm}
+_FUSED_CELLS = {aten._thnn_fused_gru_cell: 10, aten._thnn_fused_lstm_cell: 13}
+"""For each hidden unit: the elementwise ops that a CPU runs in their place."""
 _FUSED_ATTENTION = "_scaled_dot_product_"
 
 
@@ -74,6 +78,11 @@ def _flops(func: Any, args: Any, output: Tensor) -> int:
         return 2 * output.numel() * args[_PRODUCTS[op]].shape[-1]
     if op is aten.convolution:
         return 2 * output.numel() * args[1][0].numel()
+    if op is aten._fused_rms_norm:  # as on a CPU: square, mean, add ε, root, scale and gain
+        rows = output.numel() // math.prod(args[1])
+        return (3 + (args[2] is not None)) * output.numel() + 2 * rows
+    if op in _FUSED_CELLS:
+        return _FUSED_CELLS[op] * output.numel()
     if op.__name__.startswith(_FUSED_ATTENTION):
         q, k, v = args[:3]
         return 2 * q[..., 0].numel() * k.shape[-2] * (k.shape[-1] + v.shape[-1])
@@ -130,10 +139,21 @@ def measure_costs(model: Backbone, episode: Episode, state: State) -> dict[str, 
 def metered(function: Callable[[], object]) -> tuple[int, int, list[Work]]:
     """FLOPs, peak bytes, and the work of each call of a core."""
     meter = Meter()
-    with meter, observing(meter.core):
+    with _without_vendor_kernels(), meter, observing(meter.core):
         function()
     works = [work_of(core.name, arguments) for core, arguments in meter.calls]
     return meter.flops + sum(work.flops for work in works), meter.peak, works
+
+
+@contextlib.contextmanager
+def _without_vendor_kernels() -> Iterator[None]:
+    """cuDNN and oneDNN run a whole recurrent network as one op, which would count as nothing."""
+    libraries: tuple[Any, ...] = torch.backends.cudnn, torch.backends.mkldnn
+    with contextlib.ExitStack() as restore:
+        for library in libraries:
+            restore.callback(setattr, library, "enabled", library.enabled)
+            library.enabled = False
+        yield
 
 
 def skipped_numbers(works: Sequence[Work]) -> dict[int, int]:

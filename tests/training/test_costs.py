@@ -1,10 +1,20 @@
+from functools import partial
+
 import pytest
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from memarch.model.settings import BackboneSettings
-from memarch.training.costs import Meter
+from memarch.training.costs import Meter, _flops, metered
 from tests.training.jobs import rows, untimed
+
+aten = torch.ops.aten
+
+
+def fused_flops(op, output, *arguments):
+    """These ops do not run on a CPU."""
+    return _flops(op.default, arguments, output)
 
 
 def cost(layer, delay=8, **settings):
@@ -24,6 +34,32 @@ def test_products_are_counted_as_torch_counts_them():
     with Meter() as ours:
         products()
     assert theirs.get_total_flops() <= ours.flops <= theirs.get_total_flops() + 2 * 5 * 7
+
+
+@pytest.mark.parametrize("weight", [None, torch.ones(5, 7)])
+def test_a_gpus_fused_rms_norm_costs_what_a_cpus_plain_one_does(weight):
+    x = torch.ones(2, 3, 5, 7)
+    plain = metered(lambda: torch.nn.functional.rms_norm(x, (5, 7), weight))[0]
+    assert fused_flops(aten._fused_rms_norm, x, x, [5, 7], weight, None) == plain > 0
+
+
+@pytest.mark.parametrize(
+    ("cell", "fused"),
+    [(nn.GRUCell, aten._thnn_fused_gru_cell), (nn.LSTMCell, aten._thnn_fused_lstm_cell)],
+)
+def test_so_do_its_fused_recurrent_cells(cell, fused):
+    cell, x, hidden = cell(7, 5), torch.ones(3, 7), torch.ones(3, 5)
+    products = 2 * len(x) * (cell.weight_ih.numel() + cell.weight_hh.numel())
+    assert products + fused_flops(fused, hidden) == metered(lambda: cell(x))[0]
+
+
+def test_a_whole_lstm_and_the_other_norms_are_counted():
+    x, lstm, cell = torch.ones(4, 3, 7), nn.LSTM(7, 5), nn.LSTMCell(7, 5)
+    with torch.no_grad():
+        assert metered(lambda: lstm(x))[0] == 4 * metered(lambda: cell(x[0]))[0]
+    assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
+    for norm in nn.LayerNorm(7), nn.GroupNorm(1, 3), nn.BatchNorm1d(3).eval():
+        assert metered(partial(norm, x))[0] == x.numel()
 
 
 def test_the_meter_follows_live_memory():
