@@ -12,12 +12,12 @@ from benchmarks.gpu_check.ledger import Ledger, Result
 from benchmarks.gpu_check.worker import work
 
 # FLA's would spend the time autotuning on tiny shapes. The other two do not test the GPU.
-LEFT_OUT = ("test_fla.py", "test_cpu.py", "test_harness.py")
+LEFT_OUT = ("test_fla*.py", "test_cpu.py", "test_harness.py")
 
 
 def run_tests(ledger: Ledger, device: str, folder: str = "tests/kernels") -> None:
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", folder]
-    options += [f"--ignore={folder}/{name}" for name in LEFT_OUT]
+    options += [f"--ignore-glob={folder}/{name}" for name in LEFT_OUT]
     plugin = _Plugin(ledger, each_file=sys.maxsize if device == "cuda" else 1)
     pytest.main(options, plugins=[plugin])
     sys.exit(not plugin.finished)
