@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from memarch.errors import UsageError
+from memarch.errors import UsageError, needing_packages
 from memarch.files import user_path
 from memarch.layers import registry
 from memarch.layers.base import Memory
@@ -42,16 +42,17 @@ def run(
     A list given to `layer`, `budget`, `seed` or `task` is swept. `settings` takes the command
     line's keys, as in {"train.steps": 1000, "search": "standard"}. Finished jobs are not run again.
     """
-    from memarch.results.records import read_records
-    from memarch.results.table import table_for_user
-    from memarch.sweep import plugins
-    from memarch.sweep.compose import composing
-    from memarch.sweep.hydra_launch import launcher_for
-    from memarch.sweep.overrides import from_python, literal
-    from memarch.sweep.runner import run_jobs
-    from memarch.sweep.settings import coerced, plain
-    from memarch.training.budget import forget_fits
-    from memarch.training.checks import forget_reports
+    with needing_packages("memarch.run"):
+        from memarch.results.records import read_records
+        from memarch.results.table import table_for_user
+        from memarch.sweep import plugins
+        from memarch.sweep.compose import composing
+        from memarch.sweep.hydra_launch import launcher_for
+        from memarch.sweep.overrides import from_python, literal
+        from memarch.sweep.runner import run_jobs
+        from memarch.sweep.settings import coerced, plain
+        from memarch.training.budget import forget_fits
+        from memarch.training.checks import forget_reports
 
     named = {"layer": layer, "budget": budget, "seed": seed, "task": task}
     named["out"] = out if out is DEFAULT else literal(os.fspath(out))

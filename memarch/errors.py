@@ -38,6 +38,18 @@ def first_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
+def needing_packages(user: str) -> Iterator[None]:
+    """For late imports, which fail in a checkout that was never installed."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{user} needs the module {error.name!r}, which is not installed; "
+            "`pip install .` in memarch's checkout installs all that it needs"
+        ) from error
+
+
+@contextlib.contextmanager
 def blaming(culprit: str) -> Iterator[None]:
     """For a user's code that runs before there is a job to record as failed."""
     try:

@@ -57,14 +57,20 @@ def test_with_no_card_it_says_so_in_one_line(bare_python, tmp_path):
     assert done.returncode == 1 and not any(tmp_path.iterdir())
 
 
-def test_a_job_runs_with_those_packages_alone(bare_python, tmp_path):
+def test_a_job_runs_with_those_packages_alone_and_a_sweep_names_what_it_lacks(
+    bare_python, tmp_path
+):
     script = (
         "import importlib.util; from benchmarks.gpu_check import jobs, timings\n"
         "assert not any(map(importlib.util.find_spec, ['hydra', 'joblib', 'numba', 'scipy']))\n"
-        "print(jobs.timed_job('gated_deltanet', 0, 'cpu', 'tiny')['statuses'])"
+        "print(jobs.timed_job('gated_deltanet', 0, 'cpu', 'tiny')['statuses'])\n"
+        "import memarch.cli; print(memarch.cli.main(['run']), memarch.cli.main(['check']))\n"
+        "memarch.run()"
     )
     done = run(bare_python, "-c", script, cwd=tmp_path, PYTHONPATH=f"{ROOT}:{ROOT / 'kernels'}")
-    assert done.stdout == "ok\n", done.stderr
+    assert done.stdout == "ok\n2 2\n", done.stderr
+    assert done.stderr.startswith("memarch: error: memarch run needs the module 'hydra', which is")
+    assert "UsageError: memarch.run needs the module" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 
-from memarch.errors import LOG_FORMAT, UsageError, unknown
+from memarch.errors import LOG_FORMAT, UsageError, needing_packages, unknown
 from memarch.version import __version__
 
 COMMANDS = {
@@ -41,7 +41,8 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        module = importlib.import_module(f"memarch.cli.{COMMANDS[command][0]}")
+        with needing_packages(f"memarch {command}"):
+            module = importlib.import_module(f"memarch.cli.{COMMANDS[command][0]}")
         return module.main(rest, KINDS[command]) if command in KINDS else module.main(rest)
     except (UsageError, OSError) as error:
         if full_errors:
