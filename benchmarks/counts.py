@@ -16,7 +16,7 @@ from memarch.sweep.job import JobSpec
 from memarch.training.runner import run_job
 from memarch.training.step import Stepper
 
-STEPS = 4
+STEPS = 16
 
 
 def quick_sweep(*overrides: str) -> list[JobSpec]:

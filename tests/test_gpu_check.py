@@ -57,18 +57,21 @@ def test_with_no_card_it_says_so_in_one_line(bare_python, tmp_path):
     assert done.returncode == 1 and not any(tmp_path.iterdir())
 
 
-def test_a_job_runs_with_those_packages_alone_and_a_sweep_names_what_it_lacks(
-    bare_python, tmp_path
-):
-    script = (
-        "import importlib.util; from benchmarks.gpu_check import jobs, timings\n"
-        "assert not any(map(importlib.util.find_spec, ['hydra', 'joblib', 'numba', 'scipy']))\n"
-        "print(jobs.timed_job('gated_deltanet', 0, 'cpu', 'tiny')['statuses'])\n"
-        "import memarch.cli; print(memarch.cli.main(['run']), memarch.cli.main(['check']))\n"
-        "memarch.run()"
-    )
-    done = run(bare_python, "-c", script, cwd=tmp_path, PYTHONPATH=f"{ROOT}:{ROOT / 'kernels'}")
-    assert done.stdout == "ok\n2 2\n", done.stderr
+BARE_SCRIPT = """
+import importlib.util, sys, pytest, memarch.cli
+from benchmarks.gpu_check import jobs, kernel_tests, timings
+assert not any(map(importlib.util.find_spec, ["hydra", "joblib", "numba", "scipy"]))
+collected = int(pytest.main(["--collect-only", *kernel_tests.options_for(sys.argv[1])]))
+status = jobs.timed_job("gated_deltanet", 0, "cpu", "tiny")["statuses"]
+print(collected, status, memarch.cli.main(["run"]), memarch.cli.main(["check"]))
+memarch.run()
+"""
+
+
+def test_those_packages_are_enough_and_a_sweep_names_what_it_lacks(bare_python, tmp_path):
+    arguments = "-c", BARE_SCRIPT, ROOT / "tests/kernels"
+    done = run(bare_python, *arguments, cwd=tmp_path, PYTHONPATH=f"{ROOT}:{ROOT / 'kernels'}")
+    assert done.stdout.endswith("\n0 ok 2 2\n"), done.stdout[-3000:] + done.stderr
     assert done.stderr.startswith("memarch: error: memarch run needs the module 'hydra', which is")
     assert "UsageError: memarch.run needs the module" in done.stderr.splitlines()[-1]
 
@@ -136,17 +139,6 @@ def test_a_worker_whose_context_is_lost_fails_that_item_and_takes_no_other(tmp_p
     first, second = ledger.results().values()
     assert first["status"] == "failed" and "illegal memory" in first["detail"]
     assert second["status"] == "unfinished" and ledger.claim(1)
-
-
-def test_captures_and_replays_are_counted(monkeypatch):
-    class Graph:
-        capture_end = replay = lambda self: None
-
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    with jobs.counting_graphs() as counts:
-        for call in Graph.capture_end, Graph.replay, Graph.replay:
-            call(Graph())
-    assert counts == {"captures": 1, "replays": 2}
 
 
 def test_the_verdict_and_the_ratios():

@@ -1,15 +1,11 @@
 """One default job of each family, through its JobSpec."""
 
-import contextlib
 import statistics
 import time
 import warnings
-from collections import Counter
-from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -51,21 +47,21 @@ def timed_job(layer: str, seed: int, device: str, size: str) -> Result:
         # Or a wrong kernel would be passed over, and the job would look well.
         warnings.filterwarnings("error", ".*auto skips triton")
         warm_up_seconds = _warm_up(layer, device, size)
-        with counting_graphs() as graphs:
-            began, cpu_began = time.time(), time.process_time()
-            outcome = _run(settings, device)
-            ended, cpu_ended = time.time(), time.process_time()
+        began, cpu_began = time.time(), time.process_time()
+        outcome = _run(settings, device)
+        ended, cpu_ended = time.time(), time.process_time()
+    [training] = outcome.trainings
     rows = [row for row in outcome.rows if row["status"] == "ok" and not row["extrapolated"]]
     return {
         "family": layer_class(layer).card.family,
         "statuses": "+".join(sorted({row["status"] for row in outcome.rows})),
         "accuracy": statistics.fmean(row["accuracy"] for row in rows) if rows else None,
         "backend": rows[0]["backend"] if rows else "",
-        "steps": sum(training["step"] for training in outcome.trainings),
+        "steps": training["step"],
         "seconds": ended - began if device == "cuda" else cpu_ended - cpu_began,
         "warm_up_seconds": warm_up_seconds,
         "span": [began, ended],
-        **graphs,
+        **training["graphs"],
     }
 
 
@@ -95,20 +91,3 @@ def _run(settings: dict[str, Any], device: str) -> Outcome:
     if outcome.traceback:
         raise RuntimeError(f"the job failed:\n{outcome.traceback}")
     return outcome
-
-
-@contextlib.contextmanager
-def counting_graphs() -> Iterator[dict[str, int]]:
-    counts = Counter(captures=0, replays=0)
-
-    def counted(name: str, method: str) -> Any:
-        original = getattr(torch.cuda.CUDAGraph, method)
-
-        def call(*arguments: Any, **options: Any) -> Any:
-            counts[name] += 1
-            return original(*arguments, **options)
-
-        return mock.patch.object(torch.cuda.CUDAGraph, method, call)
-
-    with counted("captures", "capture_end"), counted("replays", "replay"):
-        yield counts

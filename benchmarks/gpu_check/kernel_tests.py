@@ -11,16 +11,19 @@ import pytest
 from benchmarks.gpu_check.ledger import Ledger, Result
 from benchmarks.gpu_check.worker import work
 
-# FLA's would spend the time autotuning on tiny shapes. The other two do not test the GPU.
-LEFT_OUT = ("test_fla*.py", "test_cpu.py", "test_harness.py")
+# FLA's would spend the time autotuning on tiny shapes. The others do not test the GPU.
+LEFT_OUT = ("test_fla*.py", "test_cpu*.py", "test_harness.py", "test_parity_coverage.py")
 
 
-def run_tests(ledger: Ledger, device: str, folder: str = "tests/kernels") -> None:
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", folder]
-    options += [f"--ignore-glob={folder}/{name}" for name in LEFT_OUT]
+def run_tests(ledger: Ledger, device: str, folder: str) -> None:
     plugin = _Plugin(ledger, each_file=sys.maxsize if device == "cuda" else 1)
-    pytest.main(options, plugins=[plugin])
+    pytest.main(options_for(folder), plugins=[plugin])
     sys.exit(not plugin.finished)
+
+
+def options_for(folder: str) -> list[str]:
+    ignored = [f"--ignore-glob={folder}/{name}" for name in LEFT_OUT]
+    return ["-q", "--tb=short", "-p", "no:cacheprovider", *ignored, folder]
 
 
 class _Plugin:
