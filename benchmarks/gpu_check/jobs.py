@@ -3,6 +3,7 @@
 import statistics
 import time
 import warnings
+from collections import Counter
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -50,18 +51,19 @@ def timed_job(layer: str, seed: int, device: str, size: str) -> Result:
         began, cpu_began = time.time(), time.process_time()
         outcome = _run(settings, device)
         ended, cpu_ended = time.time(), time.process_time()
-    [training] = outcome.trainings
+    counts = Counter[str]()
+    for training in outcome.trainings:  # an offline layer has one for each size of table
+        counts.update(training["graphs"], steps=training["step"])
     rows = [row for row in outcome.rows if row["status"] == "ok" and not row["extrapolated"]]
     return {
         "family": layer_class(layer).card.family,
         "statuses": "+".join(sorted({row["status"] for row in outcome.rows})),
         "accuracy": statistics.fmean(row["accuracy"] for row in rows) if rows else None,
         "backend": rows[0]["backend"] if rows else "",
-        "steps": training["step"],
         "seconds": ended - began if device == "cuda" else cpu_ended - cpu_began,
         "warm_up_seconds": warm_up_seconds,
         "span": [began, ended],
-        **training["graphs"],
+        **counts,
     }
 
 
@@ -74,7 +76,7 @@ def _warm_up(layer: str, device: str, size: str) -> float:
 
 
 def _short(layer: str, steps: int) -> dict[str, Any]:
-    settings = {"train": {"steps": steps}, "score": {"episodes": 2}, "interference": [0]}
+    settings = {"train": {"steps": steps}, "score": {"episodes": 2}, "interference": [0, 8]}
     if layer_class(layer).card.update == "offline":
         return settings
     task = {"name": "recall", "train_delay": 8, "train_interference": 8, "phases": 2}
