@@ -116,7 +116,7 @@ class Report:
             if "|" in name:
                 case, mode, contender = name.split("|")
                 calls.setdefault((case, mode), {})[contender] = result
-        rows, untimed = [], {}
+        rows, untimed = [], dict[str, None]()
         for call, results in calls.items():
             ours = results.pop(OURS).get("ms")
             timed = [(result["ms"], peer) for peer, result in _ok(results).items()]
