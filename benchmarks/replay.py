@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from benchmarks.dry_run import OpCounter
 from memarch.sweep.job import JobSpec
 from memarch.sweep.kinds.layer import LayerJob
-from memarch.training import runner, trainer
+from memarch.training import search, trainer
 from memarch.training.generators import CPU
 from memarch.training.graphs import Recorder
 
@@ -102,16 +103,6 @@ def taped() -> Iterator[None]:
         yield
 
 
-class OpCount(TorchDispatchMode):
-    """Views are left out, as they launch nothing."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not func.is_view
-        return func(*args, **(kwargs or {}))
-
-
 def counts(overrides: str) -> dict[str, float]:
     values: dict[str, Any] = {"backend": "torch"}
     for key, _, value in (word.partition("=") for word in overrides.split()):
@@ -119,9 +110,9 @@ def counts(overrides: str) -> dict[str, float]:
         (values.setdefault(group, {}) if group else values)[name] = value
     setup = cast(LayerJob, JobSpec.of("layer", values).open()).setup
     with taped():
-        selection = runner.select(setup, setup.task, CPU, runner.Checkpoints())
+        selection = search.select(setup, setup.task, CPU, search.Checkpoints())
     run = selection.best.training
-    with OpCount() as drawing:
+    with OpCounter() as drawing:
         setup.task.training_episode("train", 0, 0, setup.train.batch, CPU)
     share = round(run.graphs["replays"] / run.step, 3)
     return {"steps": run.step, **run.graphs, "share": share, "ops to draw a batch": drawing.count}

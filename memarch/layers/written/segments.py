@@ -58,7 +58,7 @@ class SegmentStore(SoftmaxHeads):
         cache, phase = state or Queue(own.span(0, 0), 0)
         recent = cache.span(max(0, cache.length - self.segment + 1))
         store = cache.span(0, cache.length - phase).map(lambda part: part.to(q.dtype))
-        always = torch.tensor([0, x.shape[1]], device=x.device).expand(store.length, 2)
+        always = (torch.arange(2, device=x.device) * x.shape[1]).expand(store.length, 2)
         return self._mixed(x, q, self.attend_once(q, own, recent), store, always)
 
     def _mixed(self, x: Tensor, q: Tensor, local: Tensor, store: Cache, live: Tensor) -> Tensor:
