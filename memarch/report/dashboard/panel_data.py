@@ -1,5 +1,6 @@
 """A panel's series and their points, as the page's data. Lists run over the panel's cells."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -109,8 +110,14 @@ def _point(point: Point) -> list[Any] | str:
     if point.recall is None:
         return point.status
     flags = sorted(point.flags - {"stand_in"}) + ["extrapolated"] * point.extrapolated
-    ends = (None if value is None else round(value, 6) for value in point.recall)
+    ends = (None if value is None else _rounded(value) for value in point.recall)
     return [*ends, len(point.scored), *flags]
+
+
+def _rounded(score: float) -> float:
+    """To six decimals, unless rounding twice would show another figure than the terminal does."""
+    short = round(score, 6)
+    return short if all(round(short, n) == round(score, n) for n in (2, 3)) else score
 
 
 def _short(value: float | None) -> float | None:
@@ -138,7 +145,7 @@ def _extras(panel: Panel, records: Sequence[Record]) -> dict[str, Any]:
                 *extra.get("lines", ()),
                 *(row[0] for row in extra.get("rows", ()) if row),
             ]:
-                if f"{label} ".replace(",", " ").startswith(f"{record.columns['layer']} "):
+                if re.match(rf"{re.escape(record.columns['layer'])}($|[ ,])", str(label)):
                     owners[label].add(jobs[record.job_id])
     extras = merged(extra for record in own for extra in record.extras)
     for extra in (extra for extra in extras if "lines" in extra):
