@@ -72,6 +72,6 @@ def tables() -> list[Table]:
                 else Model(name, fmean(row), tuple(factors[name]), budget[name], name in assumed)
                 for name, row in table["rows"].items()
             )
-            about = (table[key] for key in ("measure", "source", "checked"))
+            about = table["measure"], table["source"], table["checked"]
             found.append(Table(trained["name"], trained["study"], *about, models))
     return found
