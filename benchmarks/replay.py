@@ -6,6 +6,7 @@ and runs none of the layer's Python. It sees only PyTorch's ops, so jobs take `b
 
 import argparse
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 from unittest import mock
@@ -15,12 +16,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benchmarks.dry_run import OpCounter
-from memarch.sweep.job import JobSpec
+from benchmarks.dry_run import OpCounter, dry_run
+from memarch.sweep.compose import composing
 from memarch.sweep.kinds.layer import LayerJob
 from memarch.training import search, trainer
 from memarch.training.generators import CPU
 from memarch.training.graphs import Recorder
+from memarch.training.scoring import Scorer, scoring_draws
 
 aten = torch.ops.aten
 
@@ -104,22 +106,34 @@ def taped() -> Iterator[None]:
 
 
 def counts(overrides: str) -> dict[str, float]:
-    values: dict[str, Any] = {"backend": "torch"}
-    for key, _, value in (word.partition("=") for word in overrides.split()):
-        group, _, name = key.rpartition(".")
-        (values.setdefault(group, {}) if group else values)[name] = value
-    setup = cast(LayerJob, JobSpec.of("layer", values).open()).setup
+    with composing() as composer:
+        given = composer.parse(["backend=torch", *overrides.split()], False, True)
+        spec = composer.sweep(given, True)[0][0]
+    setup = cast(LayerJob, spec.open()).setup
     with taped():
         selection = search.select(setup, setup.task, CPU, search.Checkpoints())
-    run = selection.best.training
+    task, run = setup.task, selection.best.training
     with OpCounter() as drawing:
-        setup.task.training_episode("train", 0, 0, setup.train.batch, CPU)
-    share = round(run.graphs["replays"] / run.step, 3)
-    return {"steps": run.step, **run.graphs, "share": share, "ops to draw a batch": drawing.count}
+        task.training_episode("train", 0, 0, setup.train.batch, CPU)
+    passes = defaultdict(list)
+    for cell in setup.cells():
+        passes[repr([item for item in cell.items() if item[0] not in task.pass_axes])].append(cell)
+    fit = selection.best.fit
+    scorer = Scorer(setup.build_model(fit.size, {}, "triton"), setup, task, fit.profile, CPU)
+    with dry_run(), OpCounter() as scoring:
+        for cells in passes.values():
+            scorer.score(cells)
+    return {
+        "steps": run.step,
+        **run.graphs,
+        "ops to draw a step's episodes": drawing.count,
+        "scored batches": len(passes) * len([*scoring_draws(setup, task, {}, CPU)]),
+        "their ops": scoring.count,
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", help="the settings of each job, in quotes")
+    parser.add_argument("jobs", nargs="+", help="each job's overrides, in quotes")
     for job in parser.parse_args().jobs:
         print(f"{job}: {counts(job)}", flush=True)
