@@ -102,6 +102,7 @@ def test_token_f1_by_hand(said, gold, f1):
     [
         *("-5 5", "−5 5", "-$5 $5", "15 1.5", "1,5 15", ".5 5", "-.5 .5", "1/2 12", "3:45 345"),
         *("10-12 1012", "<5 >5", "3.10 3.1", "2.0.1 2.1", "C++ C", "C# C", "A+ A-", "कि का"),
+        *("1e-5 1e5", "-€5 €5", "<=5 5", "<=5 >=5", "<-5 -5"),
     ],
 )
 def test_in_a_users_file_a_mark_that_changes_the_answer_counts(pair):
@@ -116,6 +117,11 @@ def test_in_a_users_file_a_mark_that_changes_the_answer_counts(pair):
 def test_in_a_users_file_a_mark_that_changes_nothing_is_ignored(pair):
     one, other = pair.split()
     assert graded(FreeText(), one, [other]) == (1, 1, None)
+
+
+def test_a_space_after_a_comparison_changes_nothing():
+    scores = [graded(FreeText(), "< 5", [gold])[1] for gold in ("<5", "> 5", "5")]
+    assert scores == [1, 0, 0]
 
 
 def test_a_right_answer_scores_zero_if_cut_off_or_filtered():

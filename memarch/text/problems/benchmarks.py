@@ -38,7 +38,7 @@ UNANSWERABLE = 'If the text does not say, reply "unanswerable".\n' + SHORT
 SENTENCES = "{}\nReply in a few sentences.\nAnswer:"
 SUMMARY = "Summarise the text above in about a page.\nSummary:"
 EXAMPLES = "Complete the last item as the others are completed, on one line.\n\n{}"
-NEXT_LINE = "{}Write the line of code that comes next, and nothing else:\n"
+NEXT_LINE = "Write the line of code that comes next, and nothing else:\n"
 JIEBA = "its metric depends on jieba's division of Chinese into words"
 
 LONGBENCH: Sets = {
@@ -60,7 +60,8 @@ LONGBENCH: Sets = {
         NUMBERS, 32, "Summary: {}\nWhich paragraph is that of? Give its number alone.\nAnswer:"
     ),
     "passage_retrieval_zh": Scoring(NUMBERS, 32, "摘要：{}\n它概括了哪个段落？只写编号。\n答案："),
-    **dict.fromkeys(("lcc", "repobench-p"), Scoring(CODE_LINE, 64, NEXT_LINE)),
+    "lcc": Scoring(CODE_LINE, 64, NEXT_LINE),
+    "repobench-p": Scoring(CODE_LINE, 64, "{}" + NEXT_LINE),
     **dict.fromkeys(("multifieldqa_zh", "dureader", "vcsum"), JIEBA),
 }
 

@@ -5,11 +5,21 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 
-MARKUP = re.compile(r"\\(?:text|math)\w*|\\[()\[\]]|[*`$\"“”]|</\w+>")
+MARKUP = re.compile(
+    r"\\(?:text|math)\w*|\\[()\[\]]|[*`$\"“”]|</\w+>|\b_+(?=[A-Z]_)|(?<=_[A-Z])_+\b"
+)
+# Curly apostrophes, hard spaces and full-width letters, as their plain forms.
+PLAIN = {ord("’"): "'", 0xA0: " "} | {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
+# Chinese and Japanese put no space around an option's text.
+SPACED = r"[^\W\u3040-\u9fff]"
 # "A mill" and "I think" are words, where "A is right" and "A because" are letters.
 WORD = r"[AI](?:'\w| +(?!(?:is|was|seems|would|because|since|as|and|or|but)\b)[a-z])"
-CAPITAL = rf"(?a:\b)(?!{WORD})[A-Z](?a:\b)(?![-+#'.]\w)"
+CAPITAL = rf"(?a:\b)(?<![A-Z][-–.])(?!{WORD})[A-Z](?a:\b)(?![-–+#']\w|\.\w\b)"
 LETTER = rf"{CAPITAL}|(?<![\w'.])[a-z](?=[)\]}}]|\.?$|\.\s)"
+CLAUSES = re.compile(
+    r"[.!?;]\s|\b(?:so|but|thus|[Hh]owever)\b|\n(?=.*\w{7})|。"
+    r"|,(?= (?:the|my|I would|I'd)\b|[\u4e00-\u9fff])"
+)
 
 # What stands before an option in its clause, and what follows it.
 GAP = r"(?:[\W_]|\b(?:option|choice|letter|most|probably|likely|clearly|therefore)\b)*$"
@@ -20,27 +30,38 @@ DECLARES = re.compile(
     rf"|\b(choose|pick|select|go with|I'd say|I would say)|boxed|答案[是为]?|选择?){GAP}",
     re.I,
 )
-INTRODUCES = re.compile(rf"(\b(is|is in|therefore|hence)|'s){GAP}", re.I)
-HEADS = re.compile(rf":\s*\n{GAP}", re.I)
+SUPPOSES = re.compile(rf"\bwould be{GAP}", re.I)
+INTRODUCES = re.compile(rf"(\b(is|is in|therefore|hence)|'s|是){GAP}", re.I)
+HEADS = re.compile(rf"(:\s*\n|\bso|\bthus){GAP}", re.I)
+RETRACTION = r"wait|actually|sorry|mistake|correction|I was wrong|I meant?|second thoughts?"
+RETRACTS = re.compile(rf"\b({RETRACTION})(\W+no)?(\W+it('s| is| should be))?{GAP}", re.I)
 DOUBTS = re.compile(
-    r"n't|\b(not|never|none|neither|nor|rather than|incorrect|wrong|rul\w+ out|eliminat\w+"
-    r"|(might|may|could)(?! be\b)|if|unless|whether|suppose|tempt\w+|at first|initially"
-    r"|(?<!\bI )(?<!\bwe )(thought|(think|believe|argue|assume|claim)s?))\b",
+    r"n't|不是|\b((can)?not|no mention|never|none|neither|nor|rather than|incorrect|wrong"
+    r"|rul\w+ out|eliminat\w+|(might|may|could)(?! be\b)|if|unless|whether|suppose|tempt\w+"
+    r"|at first|initially"
+    r"|(?<!\bI )(?<!\bwe )(thought(?!s?,)|(think|believe|argue|assume|claim)s?))\b",
     re.I,
 )
 # In "the claim that is not true is B", nothing is doubted.
 DESCRIBES = re.compile(rf"\b\w+ (that|which|who) (?!the|it).* is{GAP}", re.I)
-ENDS_LABEL = re.compile(r"[)\]}）]|'?([.:,。]| *$| *\n| +[-–—(]| because)")
-APPROVES = re.compile(r"\W? (is|seems) (the )?(correct|right|best|answer)", re.I)
-REJECTS = re.compile(r"\W?(\?| (is|was|seems) ?(n't|not|incorrect|wrong)|,? but \S+( is)? not)")
-JOINS = r"\)?(,? or |,? and |, ?|/)\(?"
-PRECEDES_ANOTHER = re.compile(rf"{JOINS}{CAPITAL}(?!\)? (is|are))")
+ENDS_LABEL = re.compile(r"[)\]}]|'?([.:,。]| *$| *\n| +[-–—(]| because)")
+APPROVES = re.compile(
+    r"\W?( (is|seems) (the )?(correct|right|best|answer)| correct\.|是?正确)", re.I
+)
+REJECTS = re.compile(
+    r"\W?(( \w+)?\?|不对|不正确|,? but \S+( is)? not|(\W+(wait|no))+\W+that('s| is) wrong"
+    r"| (is|was|seems) ?(n't|not|incorrect|wrong|ruled out|tempting|unlikely))",
+    re.I,
+)
+JOINS = r"\)?(,? or (maybe |perhaps |possibly )?|,? and |, ?|/)\(?"
+# In "B, and A and C are wrong", the other letters start a clause of their own.
+PRECEDES_ANOTHER = re.compile(rf"(?!\)?, and [^.\n]* are ){JOINS}{CAPITAL}(?!\)? is)")
 FOLLOWS_ANOTHER = re.compile(rf"{CAPITAL}{JOINS}$")
 LISTS = re.compile(r"\W+\w.*\n\W*(Option )?B ?[-.):]", re.S)
 CONCLUDES = re.compile(
-    r"\b(final|wait|actually|correct\w*|reconsider\w*|mistake|therefore|thus|so|boxed)\b", re.I
+    rf"\b({RETRACTION}|final|correct\w*|reconsider\w*|therefore|thus|so|boxed)\b", re.I
 )
-QUOTED, NAMED, INTRODUCED, STATED = range(4)
+QUOTED, NAMED, INTRODUCED, SUPPOSED, STATED = range(5)
 
 
 def read_choice(reply: str, options: Sequence[str]) -> str | None:
@@ -64,27 +85,34 @@ def read_choice(reply: str, options: Sequence[str]) -> str | None:
 def _mentions(reply: str, options: Sequence[str]) -> Iterator[tuple[int, str, int]]:
     """Each option that is put forward, by its letter or its text: how firmly, and up to where."""
     letters = ascii_uppercase[: len(options)]
-    texts = [_bare(option).removesuffix(".").lower() for option in options]
-    spelled = sorted((text for text in texts if len(text) > 1 or text.isdigit()), key=len)
-    quoted = "|".join(map(re.escape, reversed(spelled))) or "(?!)"
-    for found in re.finditer(rf"(?<![\w.-])((?i:{quoted}))(?!\w|[.,]\d)|{LETTER}", reply):
+    texts = [_bare(option).removesuffix(".") for option in options]
+    spelled = [
+        pair for pair in zip(letters, texts, strict=True) if pair[1][1:] or pair[1].isdigit()
+    ]
+    spelled.sort(key=lambda pair: -len(pair[1]))
+    quoted = "|".join(f"(?P<{letter}>{re.escape(text)})" for letter, text in spelled) or "(?!)"
+    pattern = rf"(?<!{SPACED}|[.-])(?i:{quoted})(?!{SPACED}|[.,]\d)|{LETTER}"
+    for found in re.finditer(pattern, reply):
         text, before, after = found[0], reply[: found.start()], reply[found.end() :]
-        letter = letters[texts.index(text.lower())] if text.lower() in spelled else text.upper()
-        clause = re.split(r"[.!?;]\s|\b(?:so|but|thus)\b|, the\b|\n(?=.*\w{7})", before[-200:])[-1]
-        doubted = DOUBTS.search(DESCRIBES.sub("", clause)) or REJECTS.match(after)
-        if doubted or letter not in letters:
+        letter, near = found.lastgroup or text.upper(), before[-200:]
+        clause, retracts = CLAUSES.split(near)[-1], RETRACTS.search(near)
+        afresh = retracts or (clause.endswith(", ") and APPROVES.match(after))
+        doubted = not afresh and DOUBTS.search(DESCRIBES.sub("", clause))
+        if doubted or REJECTS.match(after) or letter not in letters:
             continue
         if PRECEDES_ANOTHER.match(after) or FOLLOWS_ANOTHER.search(clause):
             continue
         labels = ENDS_LABEL.match(after) and not LISTS.match(after)
-        if DECLARES.search(clause) or APPROVES.match(after) or (labels and OPENS.match(before)):
+        if DECLARES.search(clause) or APPROVES.match(after):
+            yield SUPPOSED if SUPPOSES.search(clause) else STATED, letter, found.end()
+        elif labels and (retracts or OPENS.match(before)):
             yield STATED, letter, found.end()
-        elif found[1] and "\n" not in before:
+        elif found.lastgroup and "\n" not in before:
             yield QUOTED, letter, found.end()
-        elif not found[1] and text.isupper():
-            introduced = INTRODUCES.search(clause) or (labels and HEADS.search(clause))
+        elif not found.lastgroup and text.isupper():
+            introduced = INTRODUCES.search(clause) or (labels and HEADS.search(near))
             yield INTRODUCED if introduced else NAMED, letter, found.end()
 
 
 def _bare(text: str) -> str:
-    return MARKUP.sub("", unicodedata.normalize("NFC", text)).replace("\xa0", " ").strip()
+    return MARKUP.sub("", unicodedata.normalize("NFC", text).translate(PLAIN)).strip()

@@ -192,23 +192,20 @@ def _longbench(record: Record, name: str) -> Problem:
     if isinstance(scoring.grader, Classes):
         grader = replace(scoring.grader, classes=_texts(record, "all_classes"))
         scoring = scoring._replace(grader=grader)
-    context, answers = _text(record, "context"), _texts(record, "answers")
-    question = "" if name == "lcc" else _question(record, scoring)
-    return replace(_scored(scoring, context, question, answers), task=record["dataset"])
+    question = _text(record, "input") if "{}" in scoring.ask else ""
+    problem = _scored(scoring, _text(record, "context"), question, _texts(record, "answers"))
+    return replace(problem, task=record["dataset"])
 
 
 def _infinitebench(record: Record, name: str) -> Problem:
     scoring = _scoring("InfiniteBench", benchmarks.INFINITEBENCH, name)
-    context, question = _text(record, "context"), _question(record, scoring)
+    context = _text(record, "context")
+    question = _text(record, "input") if "{}" in scoring.ask else ""
     if isinstance(scoring.grader, Choice) or record.get("options"):
         return _choice(context, question, _texts(record, "options"), record)
     # Its grader ignores a character's other names.
     answers = _texts(record, "answer")[: 1 if name == "longdialogue_qa_eng" else None]
     return _scored(scoring, context, question, answers)
-
-
-def _question(record: Record, scoring: Scoring) -> str:
-    return _text(record, "input") if "{}" in scoring.ask else ""
 
 
 def _babilong(record: Record, name: str) -> Problem:
@@ -257,7 +254,7 @@ def _graphwalks(record: Record) -> Problem:
     if not isinstance(nodes, list):
         raise UsageError(f"{name} must be a list of nodes, not {_shown(nodes)}")
     answers = tuple(_scalar(name, node).strip() for node in nodes)
-    words = set(prompt.split())
+    words = set(prompt.split())  # much quicker to search than the prompt
     if absent := [node for node in answers if node not in words and node not in prompt]:
         raise UsageError(f"{name} holds {absent[0]!r}, which is not in the prompt")
     kind = _label(record, "problem_type")

@@ -12,8 +12,11 @@ ARTICLES = re.compile(r"\b(a|an|the)\b")
 # Chinese and Japanese have no spaces, so each of their characters counts as a token.
 UNSPACED = re.compile("([\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff])")
 CHINESE_MARKS = re.compile(r"[\s！-／：-＠［-｀｛-､、-〃》-】〔-〟〰〾〿–—‘’‛-‟…‧﹏]")
-# The marks that make -5, <5, .5, 1.5, 1/5, C++ and O- answers of their own.
-MEANINGFUL = r"(?<=\d)\W(?=\d)|(?<![\w.])[-<>.]{1,2}(?=\$?\d)|(?<=\b[a-z])[-+#]+(?!\w)"
+# The marks that make 1.5, 1/5, -5, .5, <= 5, 1e-5, C++ and O- answers of their own.
+MEANINGFUL = (
+    r"(?<=\d)\W(?=\d)|(?<![\w.])([-.]{1,2}|[<>]=?)(?=-?[$€£¥]?\d)"
+    r"|(?<=\de)-(?=\d)|(?<=\b[a-z])[-+#]+(?!\w)"
+)
 
 
 def first_line(text: str) -> str:
@@ -50,7 +53,7 @@ def characters(text: str) -> str:
 
 def words_and_numbers(text: str) -> str:
     """SQuAD's words, but a mark that changes a number stays, as does an answer such as "A"."""
-    text = re.sub("[−–]", "-", plain(text))
+    text = re.sub(r"(?<=[<>=]) (?=-?\d)", "", re.sub("[−–]", "-", plain(text)))
     text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))|(?<=\d)\.0+(?!\.?\d)", "", text)  # 1,000.0 is 1000
     kept = {at for found in re.finditer(MEANINGFUL, text) for at in range(*found.span())}
     bare = "".join(c for at, c in enumerate(text) if at in kept or not _is_punctuation(c))
