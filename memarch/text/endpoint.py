@@ -8,10 +8,9 @@ import random
 import re
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from email.utils import mktime_tz, parsedate_tz
-from functools import cached_property
+from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -52,10 +51,6 @@ TOO_LONG = re.compile(
 MODERATED = re.compile(
     r"content_(filter|policy_violation)|flagged|requires moderation|data_inspection_failed"
 )
-UNSUPPORTED = re.compile(
-    r"unsupported|not support|unknown|unrecognized|not permitted|deprecated|only (be set|1\b)",
-    re.IGNORECASE,
-)
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +70,8 @@ class EndpointModel(LanguageModel):
         super().__init__(settings, cache)
         self.url = self.identity["endpoint"]
         self._secret = _read_key(settings.api_key_env)
-        self._left_out = {"max_completion_tokens"}
-        self._warned: defaultdict[str, Any] = defaultdict(threading.Lock)
+        self._limit_name = "max_tokens"
+        self._first_estimate = threading.Lock()
         self._tokenizer = None
         if settings.tokenizer:
             require_extra("transformers")
@@ -92,13 +87,9 @@ class EndpointModel(LanguageModel):
         return len(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def check_fits(self, request: Request) -> None:
-        if self.context is None:
-            return
-        try:
-            self._refuse_beyond_context(self._prompt_tokens(request), request.max_tokens)
-        except PromptTooLong as error:
+        if self.context is not None:
             hint = "" if self._tokenizer else " (an estimate; model.tokenizer gives the count)"
-            raise PromptTooLong(f"{error}{hint}") from None
+            self._refuse_beyond_context(self._prompt_tokens(request), request.max_tokens, hint)
 
     def _prompt_tokens(self, request: Request) -> int:
         if self._tokenizer is None or not self._tokenizer.chat_template:
@@ -121,24 +112,12 @@ class EndpointModel(LanguageModel):
             follow_redirects=True,
         )
 
-    def _complete(self, requests: Sequence[Request]) -> Generator[tuple[int, Reply], None, None]:
-        if not requests:
-            return
-        client, stop = self._client, threading.Event()
-
-        def work(index: int) -> tuple[int, Reply | None]:
-            try:
-                return index, self._ask(client, requests[index], stop)
-            except Exception:
-                stop.set()
-                raise
-
+    def _complete(self, requests: Sequence[Request]) -> list[Reply]:
+        stop = threading.Event()
         # Unlike an executor's, these threads do not outlive a second Ctrl-C.
         pool = ThreadPool(min(self.settings.concurrency, len(requests)))
         try:
-            for index, reply in pool.imap_unordered(work, range(len(requests))):
-                if reply:
-                    yield index, reply
+            return [*filter(None, pool.map(partial(self._ask, stop), requests, chunksize=1))]
         except KeyboardInterrupt:
             log.warning("waiting for the replies on their way; Ctrl-C again drops them")
             raise
@@ -147,59 +126,50 @@ class EndpointModel(LanguageModel):
             pool.close()
             pool.join()  # what is in flight is paid for, so it is kept
 
-    def _ask(self, client: Any, request: Request, stop: threading.Event) -> Reply | None:
+    def _ask(self, stop: threading.Event, request: Request) -> Reply | None:
         """None if another request has ended the batch."""
         attempts, pause, cause, silent = self.settings.retries + 1, 0.0, "", 0
         for attempt in range(attempts):
             if stop.wait(min(pause, LONGEST_PAUSE)):
                 return None
             try:
-                return self._keep(request, self._attempt(client, request))
+                return self._keep(request, self._attempt(request))
             except _TryAgain as failure:
                 backoff = FIRST_PAUSE * 2 ** min(attempt, 10) * random.uniform(0.75, 1)
                 cause, pause = str(failure), max(failure.pause, backoff)
                 silent += isinstance(failure, _Silent)
+            except Exception:
+                stop.set()
+                raise
         if silent == attempts:
             log.warning("%s gave only empty replies to a request; it is not cached", self.url)
             return Reply("", "", "stop", self._prompt_tokens(request), 0)
+        stop.set()
         raise TransportError(
             f"{self.url} gave no reply in {attempts} attempt{'s' * (attempts > 1)}: {cause}"
         )
 
-    def _attempt(self, client: Any, request: Request) -> Reply:
+    def _attempt(self, request: Request) -> Reply:
         body = {
             "model": self.name,
             "messages": [dict(message) for message in request.messages],
             "temperature": request.temperature,
             "seed": request.seed % 2**31,
-            **dict.fromkeys(("max_tokens", "max_completion_tokens"), request.max_tokens),
+            self._limit_name: request.max_tokens,
         }
-        left_out = self._left_out  # other threads replace it
-        body = {name: value for name, value in body.items() if name not in left_out}
+        body = {name: value for name, value in body.items() if name not in self.settings.left_out}
         try:
-            response = client.post("chat/completions", content=json.dumps(body))
+            response = self._client.post("chat/completions", content=json.dumps(body))
         except httpx.TimeoutException:
             raise _TryAgain(f"no answer within model.timeout={self.settings.timeout:g} s") from None
         except httpx.RequestError as error:
             raise _TryAgain(f"the connection failed: {self._shown(error)}") from None
-        status = _status(response)
-        if status < 300:
+        if (status := _status(response)) < 300:
             return self._reply(request, response)
-        if status in (400, 422) and self._adapts(body, response.text):
-            return self._attempt(client, request)
+        if status < 429 and "max_tokens" in body and "max_completion_tokens" in response.text:
+            self._limit_name = "max_completion_tokens"  # as reasoning models call it
+            return self._attempt(request)
         return self._refusal(status, response)
-
-    def _adapts(self, body: dict[str, Any], complaint: str) -> bool:
-        """Reasoning models rename the limit, and many take no temperature or no seed."""
-        if "max_tokens" in body and "max_completion_tokens" in complaint:
-            self._left_out = self._left_out - {"max_completion_tokens"} | {"max_tokens"}
-            return True
-        for name in ("seed", "temperature"):
-            if name in body and name in complaint and UNSUPPORTED.search(complaint):
-                self._warn_once(f"{self.name} takes no {name}, so it samples in its own way")
-                self._left_out = self._left_out | {name}
-                return True
-        return False
 
     def _refusal(self, status: int, response: Any) -> Reply:
         body = response.text
@@ -215,6 +185,9 @@ class EndpointModel(LanguageModel):
             fix = "check the key in" if self._secret else "name its key's variable in"
             raise UsageError(f"{self.url} refuses access ({status}); {fix} model.api_key_env")
         hint = "; check model.name, and whether the URL should end in /v1" * (status == 404)
+        # Left out unasked, these would have a sampled result recorded as a greedy one.
+        for name in sorted({"temperature", "seed"}.intersection(re.findall("[a-z]+", body))):
+            hint += f"; if it takes no {name}, give model.send_{name}=false"
         raise UsageError(f"{self.url} refuses a request: {said}{hint}")
 
     def _reply(self, request: Request, response: Any) -> Reply:
@@ -240,8 +213,9 @@ class EndpointModel(LanguageModel):
             self._refuse_cut(request, counts[0])
         else:
             counts = [self._prompt_tokens(request), self.count_tokens(field + content)]
-            how = "counted by model.tokenizer" if self._tokenizer else "estimated from length"
-            self._warn_once(f"{self.url} reports no token usage, so tokens are {how}")
+            if self._first_estimate.acquire(blocking=False):
+                how = "counted by model.tokenizer" if self._tokenizer else "estimated from length"
+                log.warning("%s reports no token usage, so tokens are %s", self.url, how)
         return Reply(text, reasoning, finish, counts[0], counts[1])
 
     def _refuse_cut(self, request: Request, read: int) -> None:
@@ -257,10 +231,6 @@ class EndpointModel(LanguageModel):
                 "cut the prompt; give the server a longer context"
             )
         self._refuse_beyond_context(read, request.max_tokens)
-
-    def _warn_once(self, message: str) -> None:
-        if self._warned[message].acquire(blocking=False):
-            log.warning("%s", message)
 
     def _redacted(self, text: str) -> str:
         # A short stand-in such as EMPTY is no secret, and may be a word of a reply.

@@ -8,6 +8,7 @@ from typing import Any
 
 from memarch.errors import UsageError, first_line
 from memarch.files import user_path
+from memarch.text.models import require_extra
 
 Located = tuple[str, dict[str, Any]]
 """Where a record is, such as "tasks.jsonl line 3", and the record."""
@@ -34,10 +35,9 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Located]:
 
 
 def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UsageError("Parquet needs pyarrow: pip install pyarrow") from error
+    require_extra("pyarrow")
+    import pyarrow.parquet
+
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(16) for row in batch.to_pylist())

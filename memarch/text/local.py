@@ -1,8 +1,8 @@
 """A Hugging Face model that runs in this process."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.utils import cached_file, extract_commit_hash
 
 import memarch.hf  # noqa: F401 (lets the Auto classes open its models)
-from memarch.errors import UsageError, first_line
+from memarch.errors import UsageError, blaming, first_line
 from memarch.files import user_path
 from memarch.text.models import (
     LanguageModel,
@@ -46,13 +47,16 @@ def load(opener: Callable[..., Any], name: str, role: str = "model", **options: 
 
 
 def chat_text(tokenizer: Any, messages: Messages) -> str:
-    try:
-        return tokenizer.apply_chat_template(
-            list(map(dict, messages)), tokenize=False, add_generation_prompt=True
-        )
-    except Exception as error:  # a template is a program, and raises what it likes
-        name, cause = tokenizer.name_or_path, first_line(error)
-        raise UsageError(f"{name}'s chat template refuses a prompt: {cause}") from error
+    with blaming(f"the chat template of {tokenizer.name_or_path}"):
+        turns = list(map(dict, messages))
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+
+
+def check_finite(logits: Tensor) -> Tensor:
+    """A greedy choice would hide an overflow."""
+    if logits.isnan().any() or logits.isposinf().any():
+        raise UsageError("the model gives logits that are not finite; try model.dtype=float32")
+    return logits
 
 
 class LocalModel(LanguageModel):
@@ -68,15 +72,13 @@ class LocalModel(LanguageModel):
             self.identity["rope_switch"] = self.rope_switch
         self.chat = settings.chat and bool(self.tokenizer.chat_template)
         self.context = self._context()
-        self.device = _device(settings.device)
-        self._network: Any = None
+        usual = "cuda" if torch.cuda.is_available() else "cpu"
+        device = usual if settings.device == "auto" else settings.device
+        with blaming(f"using model.device={device}"):
+            self.device = torch.empty(0, device=device).device
+        seq2seq, causal = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForCausalLM
+        self._auto: Any = seq2seq if self.config.is_encoder_decoder else causal
         self._last: tuple[list[int], Entries] = ([], [])
-
-    @property
-    def network(self) -> Any:
-        if self._network is None:
-            self._network = self._load_network()
-        return self._network
 
     def count_tokens(self, text: str) -> int:
         return len(self.encode(text, special=False))
@@ -125,18 +127,20 @@ class LocalModel(LanguageModel):
             return Reply(text, reasoning, "length", len(prompt), len(written))
         return Reply(text, reasoning, "stop", len(prompt), end + 1)
 
-    def _complete(self, requests: Sequence[Request]) -> Generator[tuple[int, Reply], None, None]:
+    def _complete(self, requests: Sequence[Request]) -> list[Reply]:
         prompts = [self.prompt(request.messages) for request in requests]
         # Sorted, prompts that start alike are neighbours, and their start is computed once.
         order = sorted(range(len(prompts)), key=lambda i: (requests[i].max_tokens, prompts[i]))
         size = self.settings.batch if self.config.is_encoder_decoder or self._shares else 1
+        replies = {}
         for start in range(0, len(order), size):
             batch = order[start : start + size]
             asked = [requests[i] for i in batch]
             outputs = self._write([prompts[i] for i in batch], asked, Sampler(asked))
-            for index, written in zip(batch, outputs, strict=True):
-                reply = self.reply(prompts[index], written, requests[index].max_tokens)
-                yield index, self._keep(requests[index], reply)
+            for i, written in zip(batch, outputs, strict=True):
+                reply = self.reply(prompts[i], written, requests[i].max_tokens)
+                replies[i] = self._keep(requests[i], reply)
+        return [replies[i] for i in sorted(replies)]
 
     @property
     def recurrent(self) -> bool:
@@ -175,28 +179,40 @@ class LocalModel(LanguageModel):
                 return [head]
             rest = replace(requests[0], max_tokens=requests[0].max_tokens - room)
             return [head + self._write([prompts[0] + head], [rest], sampler)[0]]
-        filler = stops[0] if stops else 0
-        encoder = self.config.is_encoder_decoder
-        gaps = [(0, width - len(p)) if encoder else (width - len(p), 0) for p in prompts]
-        rows = [
-            (torch.tensor(p, device=self.device), g) for p, g in zip(prompts, gaps, strict=True)
-        ]
-        tokens = torch.stack([pad(row, gap, value=filler) for row, gap in rows])
-        mask = torch.stack([pad(torch.ones_like(row), gap) for row, gap in rows])
-        start = 1 if encoder else width
-        limits = torch.tensor([start + r.max_tokens for r in requests], device=self.device)
+        filler, encoder = stops[0] if stops else 0, self.config.is_encoder_decoder
+        unpadded = [torch.tensor(prompt, device=self.device) for prompt in prompts]
+        side, start = ("right", 1) if encoder else ("left", width)
+        tokens = pad_sequence(unpadded, True, filler, side)
+        mask = pad_sequence([*map(torch.ones_like, unpadded)], True, 0, side)
+        limits = tokens.new_tensor([start + request.max_tokens for request in requests])
         options = {"eos_token_id": stops or None, "pad_token_id": filler}
         generate = partial(self.network.generate, logits_processor=[sampler], **options)
-        if self._shares and min(map(len, prompts)) > 1:
-            cache = self._prefill(prompts, width)
-            return _write_shrinking(generate, tokens, mask, cache, sampler, limits, stops)
-        output = generate(
-            input_ids=tokens,
-            attention_mask=mask,
-            max_new_tokens=max(request.max_tokens for request in requests),
-            stopping_criteria=[lambda tokens, _scores, **_: tokens.shape[1] >= limits],
-        )
-        return output[:, start:].tolist()
+        if not (self._shares and min(map(len, prompts)) > 1):
+            output = generate(tokens, attention_mask=mask, max_new_tokens=int(limits.max()) - start)
+            return output[:, start:].tolist()
+
+        # A reply that has ended leaves the batch, so that a long one does not hold up the rest.
+        cache, rows = self._prefill(prompts, width), torch.arange(len(tokens), device=self.device)
+        written: dict[int, list[int]] = {}
+
+        def ended(tokens: Tensor) -> Tensor:
+            stopped = torch.isin(tokens[:, -1], rows.new_tensor(stops))
+            return stopped | (tokens.shape[1] >= limits[rows])
+
+        while len(rows):
+            tokens = generate(
+                input_ids=tokens,
+                attention_mask=pad(mask[rows], (0, tokens.shape[1] - start), value=1),
+                past_key_values=cache,
+                max_new_tokens=int(limits.max()) - tokens.shape[1],
+                stopping_criteria=[lambda ids, _scores, **_: ended(ids).any().expand(len(ids))],
+            )
+            written.update(zip(rows.tolist(), tokens[:, start:].tolist(), strict=True))
+            going = (~ended(tokens)).nonzero()[:, 0]
+            rows, tokens = rows[going], tokens[going]
+            cache.batch_select_indices(going)
+            sampler.rows = [sampler.rows[row] for row in going]
+        return list(written.values())
 
     def _prefill(self, prompts: list[list[int]], width: int) -> DynamicCache:
         """Each prompt but for its last token, read alone so that no padding is computed."""
@@ -224,24 +240,15 @@ class LocalModel(LanguageModel):
 
     @property
     def architecture(self) -> Any:
-        seq2seq = self.config.is_encoder_decoder
-        mapping = (
-            transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-            if seq2seq
-            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        )
-        if type(self.config) not in mapping:
+        if type(self.config) not in (mapping := self._auto._model_mapping):
             raise UsageError(f"{self.name} is a {self.config.model_type}, which writes no text")
         return mapping[type(self.config)]
 
+    @cached_property
     @torch.inference_mode(False)  # a layer that learns as it reads differentiates its weights
-    def _load_network(self) -> Any:
-        seq2seq = self.config.is_encoder_decoder
-        kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-        dtype = getattr(torch, self.settings.dtype)
-        network, found = load(
-            kind.from_pretrained, self.name, dtype=dtype, output_loading_info=True
-        )
+    def network(self) -> Any:
+        options = {"dtype": getattr(torch, self.settings.dtype), "output_loading_info": True}
+        network, found = load(self._auto.from_pretrained, self.name, **options)
         if missing := sorted(found["missing_keys"]):
             raise UsageError(f"{self.name} lacks weights of a language model, such as {missing[0]}")
         # A model's own defaults (beams, penalties, top-k) would change what a temperature means.
@@ -268,56 +275,17 @@ class Sampler:
     """
 
     def __init__(self, requests: Sequence[Request]) -> None:
-        self.temperatures = [request.temperature for request in requests]
-        self.generators = [torch.Generator().manual_seed(r.seed % 2**63) for r in requests]
+        self.rows = [
+            (r.temperature, torch.Generator().manual_seed(r.seed % 2**63)) for r in requests
+        ]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if scores.isnan().any() or scores.isposinf().any():  # greedy choice would hide it
-            raise UsageError("the model gives logits that are not finite; try dtype=float32")
-        scores = scores.float().clone()
-        for row, temperature in enumerate(self.temperatures):
+        scores = check_finite(scores).float().clone()
+        for row, (temperature, generator) in enumerate(self.rows):
             if temperature > 0:
-                uniform = torch.rand(scores.shape[1], generator=self.generators[row])
+                uniform = torch.rand(scores.shape[1], generator=generator)
                 scores[row] -= temperature * (-uniform.log()).log().to(scores.device)
         return scores
-
-    def keep(self, rows: list[int]) -> None:
-        self.temperatures = [self.temperatures[row] for row in rows]
-        self.generators = [self.generators[row] for row in rows]
-
-
-def _write_shrinking(
-    generate: Callable[..., Tensor],
-    tokens: Tensor,
-    mask: Tensor,
-    cache: DynamicCache,
-    sampler: Sampler,
-    limits: Tensor,
-    stops: list[int],
-) -> list[list[int]]:
-    """A reply that has ended leaves the batch, so that one long reply does not hold up the rest."""
-    start, rows = tokens.shape[1], torch.arange(len(tokens), device=tokens.device)
-    written: dict[int, list[int]] = {}
-
-    def ended(tokens: Tensor) -> Tensor:
-        return torch.isin(tokens[:, -1], rows.new_tensor(stops)) | (tokens.shape[1] >= limits[rows])
-
-    while len(rows):
-        tokens = generate(
-            input_ids=tokens,
-            attention_mask=pad(mask[rows], (0, tokens.shape[1] - start), value=1),
-            past_key_values=cache,
-            max_new_tokens=int(limits.max()) - tokens.shape[1],
-            stopping_criteria=[
-                lambda tokens, _scores, **_: ended(tokens).any().expand(len(tokens))
-            ],
-        )
-        written.update(zip(rows.tolist(), tokens[:, start:].tolist(), strict=True))
-        going = (~ended(tokens)).nonzero()[:, 0]
-        rows, tokens = rows[going], tokens[going]
-        cache.batch_select_indices(going)
-        sampler.keep(going.tolist())
-    return list(written.values())
 
 
 def revision(name: str) -> str | None:
@@ -329,12 +297,3 @@ def _rope_switch(config: Any) -> int:
     """The length past which longrope gives all positions other frequencies; 0 for other models."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise UsageError(f"cannot use model.device={name}: {first_line(error)}") from error

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,6 +74,10 @@ class ModelSettings:
     """A Hugging Face name or folder that counts an endpoint's tokens."""
     concurrency: int = 8
     """Requests to an endpoint in flight at once."""
+    send_temperature: bool = True
+    """Give false for an endpoint that rejects it. The server then samples in its own way."""
+    send_seed: bool = True
+    """Give false for an endpoint that rejects it."""
     retries: int = 5
     timeout: float = 600.0
     """Seconds to wait for each attempt."""
@@ -96,8 +100,12 @@ class ModelSettings:
             raise unknown("model.dtype", self.dtype, DTYPES)
         if self.endpoint is not None:
             _check_url(self.endpoint)
-        elif self.api_key_env is not None or self.tokenizer is not None:
-            raise UsageError("model.api_key_env and model.tokenizer need model.endpoint")
+        elif self.api_key_env is not None or self.tokenizer is not None or self.left_out:
+            raise UsageError("model.api_key_env, .tokenizer and .send_* need model.endpoint")
+
+    @property
+    def left_out(self) -> list[str]:
+        return [name for name in ("temperature", "seed") if not getattr(self, f"send_{name}")]
 
     def on(self, device: str | None) -> "ModelSettings":
         """A model has the same identity and tokens on any device, so planning needs no GPU."""
@@ -106,7 +114,8 @@ class ModelSettings:
     def identity(self) -> dict[str, Any]:
         """The settings that can change a reply. They are safe to write into a record."""
         if self.endpoint is not None:
-            return {"name": self.name, "endpoint": self.endpoint.rstrip("/")}
+            left_out = {"left_out": self.left_out} if self.left_out else {}
+            return {"name": self.name, "endpoint": self.endpoint.rstrip("/"), **left_out}
         return {"name": self.name, "dtype": self.dtype, "chat": self.chat, **_files(self.name)}
 
 
@@ -123,15 +132,11 @@ class LanguageModel(ABC):
         """Each reply is cached as it arrives. Nothing is sent unless every request fits."""
         keys = [self._key(request) for request in requests]
         replies = {key: reply for key in set(keys) if (reply := self._recall(key))}
-        missing = {
-            k: request for k, request in zip(keys, requests, strict=True) if k not in replies
-        }
+        missing = {k: r for k, r in zip(keys, requests, strict=True) if k not in replies}
         for request in missing.values():
             self.check_fits(request)
-        order = list(missing)
-        with contextlib.closing(self._complete(list(missing.values()))) as completed:
-            for index, reply in completed:
-                replies[order[index]] = reply
+        if missing:
+            replies.update(zip(missing, self._complete([*missing.values()]), strict=True))
         return [replies[key] for key in keys]
 
     @abstractmethod
@@ -143,14 +148,15 @@ class LanguageModel(ABC):
         """Raises PromptTooLong."""
 
     @abstractmethod
-    def _complete(self, requests: Sequence[Request]) -> Generator[tuple[int, Reply], None, None]:
-        """Replies with their requests' positions, in any order, each passed through `_keep`."""
+    def _complete(self, requests: Sequence[Request]) -> list[Reply]:
+        """In the requests' order. Each is passed through `_keep` as it arrives."""
 
-    def _refuse_beyond_context(self, prompt_tokens: int, max_tokens: int) -> None:
+    def _refuse_beyond_context(self, prompt_tokens: int, max_tokens: int, hint: str = "") -> None:
         if self.context is not None and prompt_tokens + max_tokens > self.context:
             raise PromptTooLong(
                 f"a prompt of {prompt_tokens:,} tokens and a reply of up to {max_tokens:,} do not "
                 f"fit the {self.context:,}-token context of {self.name}; prompts are never cut"
+                + hint
             )
 
     def _key(self, request: Request) -> str:
@@ -159,13 +165,10 @@ class LanguageModel(ABC):
         return digest(*asked, request.seed, length=32)
 
     def _recall(self, key: str) -> Reply | None:
-        if self.cache is None or not reusable(path := self.cache / f"{key}.json"):
-            return None
-        try:
-            reply = Reply(**json.loads(path.read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):  # a damaged entry is asked again
-            return None
-        return replace(reply, cached=True)
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):  # it is asked again
+            if self.cache and reusable(path := self.cache / f"{key}.json"):
+                return replace(Reply(**json.loads(path.read_bytes())), cached=True)
+        return None
 
     def _keep(self, request: Request, reply: Reply) -> Reply:
         if self.cache is not None:

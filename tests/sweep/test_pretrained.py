@@ -56,8 +56,8 @@ def reads(monkeypatch):
 def test_the_preset_reads_each_context_once_and_a_rerun_reads_none(pretrained, reads, monkeypatch):
     from memarch.text.local import LocalModel
 
-    loads, load = [], LocalModel._load_network
-    monkeypatch.setattr(LocalModel, "_load_network", lambda self: loads.append(1) or load(self))
+    loads, load = [], LocalModel.network.func
+    monkeypatch.setattr(LocalModel.network, "func", lambda self: loads.append(1) or load(self))
     assert pretrained().code == 0
     table = memarch.load_results("results")
     assert table.layer.value_counts().to_dict() == {
@@ -141,6 +141,16 @@ def test_a_job_for_a_cluster_is_planned_and_checked_without_its_gpu(llama, tmp_p
     assert job.outline([])[0].columns["device"] == "cuda" and job.check(runs_here=False) == []
     with pytest.raises(ValueError, match="cuda:7"):
         job.check(runs_here=True)
+
+
+def test_a_record_names_the_device_that_auto_stands_for(llama, tmp_path):
+    job = JobSpec.of("pretrained", {"model": {"name": str(llama)}, "out": tmp_path}).open()
+    ids = []
+    for job.auto_device in ("cpu", "cuda"):
+        (record,) = job.outline([])
+        assert record.columns["device"] == job.auto_device
+        ids.append(record.config_id)
+    assert ids[0] != ids[1]
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from memarch.text.curves.answers import Answerer, Answers  # noqa: E402
 from memarch.text.curves.caches import Reader, _tensors, cache_bytes  # noqa: E402
 from memarch.text.curves.eviction import Eviction, evicting, make_press  # noqa: E402
 from memarch.text.curves.prompts import Prompter, TokenPrompt, choose  # noqa: E402
-from memarch.text.curves.scoring import Scorer  # noqa: E402
+from memarch.text.curves.scoring import score  # noqa: E402
 
 STATEMENT = re.compile(r"The (\w+) (\w+) lives in (\w+)\.")
 CONTEXT, BRANCHES = list(range(30, 130)), [[5, 6, 7], [8], [5, 9]]
@@ -75,9 +75,9 @@ def test_the_context_holds_nothing_of_the_questions(tiny_model, chat):
         episode.questions[0],
     )
     assert model.tokenizer.decode(prompt.context) == "<|start|>user\n" * chat + episode.context
-    asked = (
-        f"{question.text}<|end|>\n<|start|>assistant\n{question.lead}" if chat else question.cloze
-    )
+    name = " ".join(question.key)
+    turn = f"Where does the {name} live?<|end|>\n<|start|>assistant\nThe {name} lives in"
+    asked = turn if chat else f"As noted above, the {name} lives in"
     assert model.tokenizer.decode(prompt.questions[0]) == asked
 
 
@@ -178,8 +178,8 @@ def test_a_half_precision_cache_is_ranked_without_ties(tiny_model, name, dtype):
         make_press(Policy(name, None)),
         [],
     )
-    score, eviction = press.score, Eviction(press, 100)
-    press.score = lambda *arguments: ranked.append(score(*arguments)) or ranked[-1]
+    own, eviction = press.score, Eviction(press, 100)
+    press.score = lambda *arguments: ranked.append(own(*arguments)) or ranked[-1]
     with evicting(reader.network, {name: eviction}, seed=0):
         full = reader.read([*range(256)])
     assert cache_bytes(eviction.cache) == 128 * 100
@@ -231,7 +231,7 @@ def test_a_known_reader_gets_its_known_score(tiny_model, tmp_path, reads, accura
             return Answers(places=[known.get(key, "nowhere") for key in keys])
 
     trial = Trial(model.settings, TextRecall(corrections=0.25), [3], [4], 5, seed=0, threads=1)
-    scores = Scorer(trial, Dictionary(model, tmp_path)).score(Policy("full_cache", None), [], int)
+    scores = score(trial, Dictionary(model, tmp_path), Policy("full_cache", None), [], int)
     expected = {"accuracy": accuracy, "error_stale": stale, "recall_corrected": accuracy == 1}
     expected |= {"queries": 40, "no_memory": 0, "error_other_key": 0, "error_neither": 0}
     assert {name: scores.rows[0][name] for name in expected} == expected

@@ -136,17 +136,22 @@ def test_a_useless_retry_after_is_ignored(server, value):
     ],
 )
 @pytest.mark.parametrize("rejected", [{"temperature"}, {"seed"}, {"temperature", "seed"}])
-def test_what_a_server_rejects_is_left_out(server, caplog, status, complaint, rejected):
+def test_what_a_server_rejects_is_left_out_only_on_request(
+    server, tmp_path, status, complaint, rejected
+):
     def answer(body):
         named = sorted(rejected & body.keys())
         return (status, {"error": complaint.format(named[0])}) if named else echo(body)
 
     server.answer = answer
-    replies = connect(server, retries=0).generate(asking(*"abcd"))
-    assert [reply.text for reply in replies] == list("ABCD")
-    for name in ("temperature", "seed"):
-        assert caplog.text.count(f"takes no {name}") == (name in rejected)
-        assert all(name in body for body in server.seen) == (name not in rejected)
+    with pytest.raises(UsageError, match=f"give model.send_{min(rejected)}=false"):
+        connect(server, tmp_path).generate(asking("a"))
+    model = connect(server, tmp_path, **{f"send_{name}": False for name in rejected})
+    assert model.generate(asking("a"))[0].text == "A"
+    assert {"temperature", "seed"} - server.seen[-1].keys() == rejected
+    assert set(model.identity["left_out"]) == rejected
+    server.answer = echo
+    assert not connect(server, tmp_path).generate(asking("a"))[0].cached
 
 
 @pytest.mark.parametrize(
@@ -328,6 +333,7 @@ def test_a_misplaced_key_is_refused_and_not_repeated(server, monkeypatch):
         ({"endpoint": server.url.replace("//", f"//me:{KEY[-10:]}@")}, "no user, password"),
         ({"endpoint": KEY}, "must be a URL"),
         ({"api_key_env": KEY}, "need model.endpoint"),
+        ({"send_seed": False}, "need model.endpoint"),
     ]:
         with pytest.raises(UsageError, match=cause) as refusal:
             open_model(ModelSettings(**settings))

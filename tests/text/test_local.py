@@ -92,7 +92,7 @@ def test_cached_replies_need_no_weights_until_the_folder_changes(tiny_model, tmp
     (first,) = opened(folder, tmp_path / "replies").generate(requests)
     again = opened(folder, tmp_path / "replies")
     assert again.generate(requests) == [replace(first, cached=True)]
-    assert again._network is None
+    assert "network" not in vars(again)
     tiny.save_llama(folder)
     assert not opened(folder, tmp_path / "replies").generate(requests)[0].cached
 

@@ -148,7 +148,7 @@ class PretrainedJob(Job):
             task=TASK,
             layer=self.policy.name,
             seed=self.trial.seed,
-            device=model.device,
+            device=self.placed(model.device),
             config=self.config | {"weights": weights},
             problem=problem,
             method=method,
@@ -168,26 +168,26 @@ class PretrainedJob(Job):
         return digest(self.trial, self.planned["companions"])
 
     def check(self, runs_here: bool) -> list[str]:
-        from memarch.text.curves.scoring import Scorer
+        from memarch.text.curves.eviction import make_press
+        from memarch.text.curves.scoring import check_fits
 
         answerer = self._answerer(self.settings.device if runs_here else "cpu")
-        Scorer(self.trial, answerer).check()
+        check_fits(self.trial, answerer.model)
         for policy in self.planned["companions"]:
             if policy.name != FULL:
-                answerer.press(policy)
+                make_press(policy)
         if runs_here:
             _ = answerer.reader  # refuses a model whose cache cannot be measured
         return []
 
     def execute(self, outline: list[Record], report: OnProgress) -> Iterator[Record]:
-        from memarch.text.curves.scoring import Scorer
+        from memarch.text.curves.scoring import score
 
         torch.set_num_threads(self.trial.threads)
         answerer = self._answerer(self.settings.device)
         # The trial's first job answers for its companions, which wait here and find that stored.
         with FileLock(self.out / SCRATCH / f"trial-{digest(self.trial)}.lock"):
-            scorer = Scorer(self.trial, answerer)
-            scores = scorer.score(self.policy, self.planned["companions"], report)
+            scores = score(self.trial, answerer, self.policy, self.planned["companions"], report)
         (record,), model = outline, self.trial.model
         ran = {"device": answerer.model.device.type, "state_dtype": scores.dtype or model.dtype}
         models = [[model.name, record.config["weights"], model.dtype]]

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ from memarch.digests import digest, fingerprint
 from memarch.errors import UsageError, first_line
 from memarch.files import reusable, write_atomically
 from memarch.text.curves.caches import Reader, cache_bytes, cache_dtype
-from memarch.text.curves.eviction import Eviction, evicting, least_kept, make_press, why_unsupported
+from memarch.text.curves.eviction import Eviction, evicting, make_press, why_unsupported
 from memarch.text.curves.prompts import TokenPrompt, choose
 from memarch.text.curves.settings import FULL, Policy
 from memarch.text.local import LocalModel
@@ -43,16 +42,11 @@ class Answers:
 class Answerer:
     def __init__(self, model: LocalModel, folder: Path) -> None:
         self.model, self.folder = model, folder
-        self._presses: dict[str, Any] = {}
+        self._libraries = [version(name) for name in ("torch", "transformers", "kvpress")]
 
     @cached_property
     def reader(self) -> Reader:
         return Reader(self.model)
-
-    def press(self, policy: Policy) -> Any:
-        if policy.key not in self._presses:
-            self._presses[policy.key] = make_press(policy)
-        return self._presses[policy.key]
 
     def stored(self, prompt: TokenPrompt) -> dict[str, Answers]:
         path = self._path(prompt)
@@ -96,20 +90,20 @@ class Answerer:
         evictions = {key: plan for key, plan in plans.items() if isinstance(plan, Eviction)}
         with evicting(reader.network, evictions, seed=int(digest(prompt.context, length=8), 16)):
             full = reader.read(prompt.context)
-        found |= {
-            k: Answers("failed", first_line(e.error)) for k, e in evictions.items() if e.error
-        }
         chosen: dict[int, list[str]] = {}
         for policy in (policy for policy in policies if policy.key not in found):
-            cache = evictions[policy.key].cache if policy.key in evictions else full
+            eviction = evictions.get(policy.key)
+            cache = eviction.cache if eviction else full
             held = cache_bytes(cache)
-            if policy.budget is not None and held > policy.budget:
+            if eviction and eviction.error:
+                found[policy.key] = Answers("failed", first_line(eviction.error))
+            elif policy.budget is not None and held > policy.budget:
                 found[policy.key] = Answers("infeasible", f"the cache takes {format_bytes(held)}")
-                continue
-            if id(cache) not in chosen:
-                chosen[id(cache)] = choose(prompt, partial(reader.next_logits, cache, tokens))
-            sizes = held, cache_bytes(full), cache_dtype(cache)
-            found[policy.key] = Answers("ok", "", chosen[id(cache)], *sizes)
+            else:
+                if id(cache) not in chosen:
+                    chosen[id(cache)] = choose(prompt, partial(reader.next_logits, cache, tokens))
+                sizes = held, cache_bytes(full), cache_dtype(cache)
+                found[policy.key] = Answers("ok", "", chosen[id(cache)], *sizes)
         return found
 
     def _plan(self, policy: Policy, tokens: int) -> Eviction | Answers | None:
@@ -121,20 +115,19 @@ class Answerer:
         kept = tokens if policy.budget is None else policy.budget // self._token_bytes
         if kept >= tokens:
             return None
-        if kept < (least := least_kept(self.press(policy))):
+        press = make_press(policy)
+        # One more than the tokens that a policy never evicts, among which it could only tie.
+        least = 1 + getattr(press, "n_sink", 0) + getattr(press, "window_size", 0)
+        if kept < least:
             needed = format_bytes(least * self._token_bytes)
             return Answers("infeasible", f"it keeps at least {least} tokens, which take {needed}")
-        return Eviction(self.press(policy), kept)
+        return Eviction(press, kept)
 
     @cached_property
     def _token_bytes(self) -> int:
         return cache_bytes(self.reader.read([0]))
 
-    @cached_property
-    def _identity(self) -> list[Any]:
-        libraries = [version(name) for name in ("torch", "transformers", "kvpress")]
-        return [self.model.identity, self.model.device.type, fingerprint(*SOURCES), libraries]
-
     def _path(self, prompt: TokenPrompt) -> Path:
-        name = digest(self._identity, torch.get_num_threads(), vars(prompt))
+        computer = [self.model.identity, self.model.device.type, torch.get_num_threads()]
+        name = digest(computer, fingerprint(*SOURCES), self._libraries, vars(prompt))
         return self.folder / f"{name}.json"

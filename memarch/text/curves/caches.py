@@ -2,40 +2,31 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import DynamicCache
 
-from memarch.errors import UsageError, first_line
-from memarch.text.local import LocalModel
+from memarch.errors import UsageError, blaming
+from memarch.text.curves.prompts import Tokens
+from memarch.text.local import LocalModel, check_finite
 
-Tokens = list[int]
 PACKED = 512
 """Tokens of questions in one pass."""
 
 
 def _tensors(cache: Any) -> list[Tensor]:
     """Whatever a cache holds: keys and values, or recurrent and convolution states."""
-    seen = set[int]()
-
-    def walk(value: Any) -> Iterator[Tensor]:
-        if id(value) in seen or isinstance(value, type | nn.Module):
-            return
-        seen.add(id(value))
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            for item in value:
-                yield from walk(item)
-        else:
-            named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            for item in named.values():
-                yield from walk(item)
-
-    return list(walk(cache))
+    seen, pending = {}, [cache]
+    while pending:
+        for leaf in tree_leaves(pending.pop()):
+            if id(leaf) not in seen and not isinstance(leaf, type | nn.Module):
+                seen[id(leaf)] = leaf
+                pending.append(getattr(leaf, "__dict__", None))
+    return [leaf for leaf in seen.values() if isinstance(leaf, Tensor)]
 
 
 def cache_bytes(cache: Any) -> int:
@@ -54,10 +45,9 @@ class Reader:
         if model.config.is_encoder_decoder:
             raise UsageError(f"{model.name} has an encoder, so no cache precedes the question")
         self.network, self.device, self.name = model.network, model.device, model.name
-        accepted = inspect.signature(self.network.forward).parameters
+        self._accepted = accepted = set(inspect.signature(self.network.forward).parameters)
         names = (name for name in ("cache", "cache_params", "state") if name in accepted)
         self._keyword = next(names, "past_key_values")
-        self._accepted = set(accepted)
         # Packing questions needs explicit positions, which ALiBi models ignore or lack.
         self._packs = model.plain_kv and "position_ids" in accepted
         self._packs &= not getattr(model.config, "alibi", False)
@@ -77,11 +67,7 @@ class Reader:
             logits = torch.cat([self._packed(cache, position, group) for group in groups])
         else:
             logits = torch.stack([self._stepped(cache, position, branch) for branch in branches])
-        if logits.isnan().any() or logits.isposinf().any():
-            raise UsageError(
-                f"{self.name} gives logits that are not finite; try model.dtype=float32"
-            )
-        return logits.float().cpu()
+        return check_finite(logits).float().cpu()
 
     def _packed(self, cache: Any, position: int, branches: Sequence[Tokens]) -> Tensor:
         """One sequence, under a mask that lets each branch see the cache and itself alone."""
@@ -124,18 +110,13 @@ class Reader:
     @torch.inference_mode()
     def _verify(self, tokens: Tokens) -> None:
         context, branches = tokens[:-6], [tokens[-6:-2], tokens[-2:]]
-        refusal = f"the cache of {self.name} cannot be measured"
-        try:
+        with blaming(f"continuing from the cache of {self.name}"):
             found = self.next_logits(self.read(context), len(context), branches)
-        except UsageError:
-            raise
-        except Exception as error:  # each architecture has its own way to refuse a cache
-            raise UsageError(f"{refusal}: {first_line(error)}") from error
         wholes = [self._forward(context + branch, use_cache=False) for branch in branches]
         expected = torch.stack([whole.logits[0, -1] for whole in wholes]).float().cpu()
         difference = ((found - expected).std(1) / expected.std(1)).max()
         if difference > max(1e-3, 16 * torch.finfo(self.network.dtype).eps):
             raise UsageError(
-                f"{refusal}: continuing from it differs from reading the text whole, by "
-                f"{difference:.1%} of the logits' spread"
+                f"the cache of {self.name} cannot be measured: continuing from it differs from "
+                f"reading the text whole, by {difference:.1%} of the logits' spread"
             )

@@ -12,11 +12,9 @@ from transformers.cache_utils import DynamicCache
 from memarch.errors import UsageError, unknown
 from memarch.text.curves.settings import PRESSES, Policy
 from memarch.text.local import LocalModel
-from memarch.text.models import require_extra
 
 
 def make_press(policy: Policy) -> Any:
-    require_extra("kvpress")
     import kvpress
 
     kind = getattr(kvpress, PRESSES[policy.name])
@@ -42,11 +40,6 @@ def why_unsupported(model: LocalModel) -> str | None:
     if not issubclass(model.architecture, SUPPORTED_MODELS):
         return f"kvpress does not support {model.architecture.__name__}"
     return None
-
-
-def least_kept(press: Any) -> int:
-    """One more than the tokens that a policy never evicts, among which it could only tie."""
-    return 1 + getattr(press, "n_sink", 0) + getattr(press, "window_size", 0)
 
 
 @dataclass

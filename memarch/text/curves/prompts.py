@@ -36,20 +36,20 @@ class Prompter:
             raise UsageError(f"the tokenizer of {model.name} cannot tell the answers apart")
 
     def prompt(self, context: str, questions: Sequence[Question]) -> TokenPrompt:
-        if not self.model.chat:
-            leads = [self._after(".\n", question.cloze) for question in questions]
-            return TokenPrompt(self._plain(context), leads, self.values)
-        marker = "<the question>"
-        head, _, tail = self.model.render(
-            [{"role": "user", "content": context + marker}]
-        ).partition(marker)
-        asked = [self._after(".\n", question.text + tail + question.lead) for question in questions]
-        return TokenPrompt(self.model.encode(head, special=False), asked, self.values)
-
-    def _plain(self, context: str) -> Tokens:
-        """With the tokenizer's opening token, but not a closing one."""
-        tokens = self.model.encode(context, special=True)
-        return tokens[:-1] if tokens[-1] == self.model.tokenizer.eos_token_id else tokens
+        names = [" ".join(question.key) for question in questions]
+        if self.model.chat:
+            marker = "<the question>"
+            whole = self.model.render([{"role": "user", "content": context + marker}])
+            head, _, tail = whole.partition(marker)
+            tokens = self.model.encode(head, special=False)
+            asked = [f"Where does the {name} live?{tail}The {name} lives in" for name in names]
+        else:
+            tokens = self.model.encode(context, special=True)
+            if tokens[-1] == self.model.tokenizer.eos_token_id:
+                tokens.pop()
+            # Without the cue, a model that continues the list would rightly invent a new place.
+            asked = [f"As noted above, the {name} lives in" for name in names]
+        return TokenPrompt(tokens, [self._after(".\n", text) for text in asked], self.values)
 
     def _after(self, start: str, text: str) -> Tokens:
         before, whole = (self.model.encode(t, special=False) for t in (start, start + text))

@@ -1,16 +1,17 @@
 """From episodes to a row for each cell."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from memarch.results.damage import STATUSES
 from memarch.text.curves.answers import Answerer, Answers
-from memarch.text.curves.prompts import Prompter, TokenPrompt
+from memarch.text.curves.prompts import Prompter
 from memarch.text.curves.settings import FULL, Policy, Trial
 from memarch.text.curves.task import OPENING, Episode
 from memarch.text.curves.words import PLACES
+from memarch.text.local import LocalModel
 from memarch.text.models import PromptTooLong
 from memarch.text.rows import scored_row, status_row
 
@@ -24,56 +25,45 @@ class Scores:
     seconds: float = 0.0
 
 
-class Scorer:
-    def __init__(self, trial: Trial, answerer: Answerer) -> None:
-        self.trial, self.answerer = trial, answerer
-        self.prompter = Prompter(answerer.model)
-
-    def check(self) -> None:
-        """Refuses a prompt that does not fit, without loading the weights."""
-        model = self.answerer.model
-        for delay, interference in reversed(self.trial.cells()):
-            for _, prompt in self._episodes(delay, interference):
-                if model.context is not None and prompt.length > model.context:
-                    raise PromptTooLong(
-                        f"delay={delay} with interference={interference} takes {prompt.length:,} "
-                        f"tokens, beyond the {model.context:,}-token context of {model.name}; "
-                        "prompts are never cut"
-                    )
-
-    def score(
-        self, policy: Policy, companions: Sequence[Policy], report: Callable[[float], object]
-    ) -> Scores:
-        """`report` is given the share of the episodes that is done."""
-        scores, cells = Scores([]), self.trial.cells()
-        for delay, interference in cells:
-            episodes, tokens, blind, found = [], [], [], []
-            for episode, prompt in self._episodes(delay, interference):
-                episodes.append(episode)
-                tokens.append(len(prompt.context))
-                found.append(self.answerer.answers(prompt, policy, companions))
-                opening = self.prompter.prompt(OPENING, episode.questions)
-                blind.append(self.answerer.answers(opening, WHOLE))
-                report((len(scores.rows) + len(episodes) / self.trial.episodes) / len(cells))
-            worst = min([*found, *blind], key=_badness)
-            if worst.status == "ok":
-                scores.dtype = worst.dtype
-                row = _row(episodes, found, blind) | {"tokens": fmean(tokens)}
-            else:
-                row = status_row(worst.status, worst.reason)
-            scores.rows.append({"delay": delay, "interference": interference} | row)
-            scores.seconds += sum(each.seconds for each in found)
-        return scores
-
-    def _episodes(self, delay: int, interference: int) -> Iterator[tuple[Episode, TokenPrompt]]:
-        for number in range(self.trial.episodes):
-            episode = self.trial.task.episode(self.trial.seed, number, delay, interference)
-            yield episode, self.prompter.prompt(episode.context, episode.questions)
+def check_fits(trial: Trial, model: LocalModel) -> None:
+    """Refuses a prompt that does not fit, without loading the weights."""
+    prompter = Prompter(model)
+    for delay, interference in reversed(trial.cells()):
+        episodes = trial.episodes_at(delay, interference)
+        length = max(prompter.prompt(e.context, e.questions).length for e in episodes)
+        if model.context is not None and length > model.context:
+            raise PromptTooLong(
+                f"delay={delay} with interference={interference} takes {length:,} tokens, beyond "
+                f"the {model.context:,}-token context of {model.name}; prompts are never cut"
+            )
 
 
-def _badness(answers: Answers) -> tuple[bool, int]:
-    """One episode without answers leaves the cell unscored: the others are the shorter ones."""
-    return answers.status == "ok", STATUSES.index(answers.status)
+def score(
+    trial: Trial,
+    answerer: Answerer,
+    policy: Policy,
+    companions: Sequence[Policy],
+    report: Callable[[float], object],
+) -> Scores:
+    """`report` is given the share of the episodes that is done."""
+    scores, cells, prompter = Scores([]), trial.cells(), Prompter(answerer.model)
+    for delay, interference in cells:
+        episodes, tokens, blind, found = trial.episodes_at(delay, interference), [], [], []
+        for episode in episodes:
+            prompt = prompter.prompt(episode.context, episode.questions)
+            tokens.append(len(prompt.context))
+            found.append(answerer.answers(prompt, policy, companions))
+            blind.append(answerer.answers(prompter.prompt(OPENING, episode.questions), WHOLE))
+            report((len(scores.rows) + len(found) / trial.episodes) / len(cells))
+        # One episode without answers leaves the cell unscored: the others are the shorter ones.
+        worst = min([*found, *blind], key=lambda a: (a.status == "ok", STATUSES.index(a.status)))
+        row = status_row(worst.status, worst.reason)
+        if worst.status == "ok":
+            scores.dtype = worst.dtype
+            row = _row(episodes, found, blind) | {"tokens": fmean(tokens)}
+        scores.rows.append({"delay": delay, "interference": interference} | row)
+        scores.seconds += sum(each.seconds for each in found)
+    return scores
 
 
 def _row(

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from memarch.text.curves.task import TextRecall
+from memarch.text.curves.task import Episode, TextRecall
 from memarch.text.models import ModelSettings
 
 FULL = "full_cache"
@@ -45,3 +45,6 @@ class Trial:
 
     def cells(self) -> list[tuple[int, int]]:
         return [(delay, load) for delay in self.delay for load in self.interference]
+
+    def episodes_at(self, *cell: int) -> list[Episode]:
+        return [self.task.episode(self.seed, number, *cell) for number in range(self.episodes)]

@@ -8,6 +8,7 @@ from memarch.errors import UsageError, require_between
 from memarch.text.curves.words import ADJECTIVES, ANIMALS, OBJECTS, PLACES, SUBJECTS, VERBS
 
 OPENING = "Remember where each animal lives.\n"
+FACT, FILLER = "The {} {} lives in {}.\n", "A {} {} some {}.\n"
 MOST_FACTS = len(ADJECTIVES) * len(ANIMALS) // 2
 MOST_DELAY = 2**17
 
@@ -22,20 +23,6 @@ class Question:
     """The value that a correction replaced."""
     lookalike: bool
     """Another fact is about the same kind of animal."""
-
-    @property
-    def text(self) -> str:
-        return f"Where does the {' '.join(self.key)} live?"
-
-    @property
-    def lead(self) -> str:
-        """The answer's words, up to its value."""
-        return _lead(self.key)
-
-    @property
-    def cloze(self) -> str:
-        """Without the cue, a model that continues the list would rightly invent a new place."""
-        return f"As noted above, the {' '.join(self.key)} lives in"
 
 
 @dataclass(frozen=True)
@@ -92,9 +79,9 @@ class TextRecall:
             )
             for key in rng.sample(keys, min(self.queries, len(keys)))
         ]
-        lines = [f"{_lead(key)} {place}.\n" for key, place in first.items()]
-        lines += [f"Correction: {_lead(key)} {place}.\n" for key, place in corrected.items()]
-        lines += [_filler(rng) for _ in range(delay)]
+        lines = [FACT.format(*key, place) for key, place in first.items()]
+        lines += ["Correction: " + FACT.format(*key, place) for key, place in corrected.items()]
+        lines += [FILLER.format(*map(rng.choice, (SUBJECTS, VERBS, OBJECTS))) for _ in range(delay)]
         return Episode(OPENING + "".join(lines), questions, list(values.values()))
 
     def _keys(self, rng: random.Random, interference: int) -> list[Key]:
@@ -114,11 +101,3 @@ class TextRecall:
             keys.append(next(key for key in free if adjective in (None, key[0])))
             free.remove(keys[-1])
         return keys
-
-
-def _lead(key: Key) -> str:
-    return f"The {' '.join(key)} lives in"
-
-
-def _filler(rng: random.Random) -> str:
-    return f"A {rng.choice(SUBJECTS)} {rng.choice(VERBS)} some {rng.choice(OBJECTS)}.\n"
