@@ -63,6 +63,7 @@ OPTIONS = ["the mill", "the barn", "A mill by the river", "1.5"]
         "The answer is B, so the answer C is ruled out.",
         "The answer is B. So why is the answer C tempting? It has a river.",
         "The answer is B.\nIf it rained, the correct answer would be C.",
+        "Option A is no mistake.\n\nOption C: too wet.\n\nAnswer: B",
         "Since A is far, the answer would be B.",
     ],
 )

@@ -17,7 +17,7 @@ WORD = r"[AI](?:'\w| +(?!(?:is|was|seems|would|because|since|as|and|or|but)\b)[a
 CAPITAL = rf"(?a:\b)(?<![A-Z][-–.])(?!{WORD})[A-Z](?a:\b)(?![-–+#']\w|\.\w\b)"
 LETTER = rf"{CAPITAL}|(?<![\w'.])[a-z](?=[)\]}}]|\.?$|\.\s)"
 CLAUSES = re.compile(
-    r"[.!?;]\s|\b(?:so|but|thus|[Hh]owever)\b|\n(?=.*\w{7})|。"
+    r"[.!?;]\s|\b(?=so\b|thus\b)|\b(?:but|[Hh]owever)\b|\n(?=.*\w{7})|。"
     r"|,(?= (?:the|my|I would|I'd)\b|[\u4e00-\u9fff])"
 )
 
@@ -33,7 +33,7 @@ DECLARES = re.compile(
 SUPPOSES = re.compile(rf"\bwould be{GAP}", re.I)
 INTRODUCES = re.compile(rf"(\b(is|is in|therefore|hence)|'s|是){GAP}", re.I)
 HEADS = re.compile(rf"(:\s*\n|\bso|\bthus){GAP}", re.I)
-RETRACTION = r"wait|actually|sorry|mistake|correction|I was wrong|I meant?|second thoughts?"
+RETRACTION = r"wait|actually|sorry|my mistake|I was wrong|I meant?|second thoughts?"
 RETRACTS = re.compile(rf"\b({RETRACTION})(\W+no)?(\W+it('s| is| should be))?{GAP}", re.I)
 DOUBTS = re.compile(
     r"n't|不是|\b((can)?not|no mention|never|none|neither|nor|rather than|incorrect|wrong"
@@ -59,7 +59,7 @@ PRECEDES_ANOTHER = re.compile(rf"(?!\)?, and [^.\n]* are ){JOINS}{CAPITAL}(?!\)?
 FOLLOWS_ANOTHER = re.compile(rf"{CAPITAL}{JOINS}$")
 LISTS = re.compile(r"\W+\w.*\n\W*(Option )?B ?[-.):]", re.S)
 CONCLUDES = re.compile(
-    rf"\b({RETRACTION}|final|correct\w*|reconsider\w*|therefore|thus|so|boxed)\b", re.I
+    rf"\b({RETRACTION}|mistake|final|correct\w*|reconsider\w*|therefore|thus|so|boxed)\b", re.I
 )
 QUOTED, NAMED, INTRODUCED, SUPPOSED, STATED = range(5)
 
@@ -94,8 +94,8 @@ def _mentions(reply: str, options: Sequence[str]) -> Iterator[tuple[int, str, in
     pattern = rf"(?<!{SPACED}|[.-])(?i:{quoted})(?!{SPACED}|[.,]\d)|{LETTER}"
     for found in re.finditer(pattern, reply):
         text, before, after = found[0], reply[: found.start()], reply[found.end() :]
-        letter, near = found.lastgroup or text.upper(), before[-200:]
-        clause, retracts = CLAUSES.split(near)[-1], RETRACTS.search(near)
+        letter = found.lastgroup or text.upper()
+        clause, retracts = CLAUSES.split(before[-200:])[-1], RETRACTS.search(before[-200:])
         afresh = retracts or (clause.endswith(", ") and APPROVES.match(after))
         doubted = not afresh and DOUBTS.search(DESCRIBES.sub("", clause))
         if doubted or REJECTS.match(after) or letter not in letters:
@@ -110,7 +110,7 @@ def _mentions(reply: str, options: Sequence[str]) -> Iterator[tuple[int, str, in
         elif found.lastgroup and "\n" not in before:
             yield QUOTED, letter, found.end()
         elif not found.lastgroup and text.isupper():
-            introduced = INTRODUCES.search(clause) or (labels and HEADS.search(near))
+            introduced = INTRODUCES.search(clause) or (labels and HEADS.search(clause))
             yield INTRODUCED if introduced else NAMED, letter, found.end()
 
 
