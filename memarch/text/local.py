@@ -217,21 +217,17 @@ class LocalModel(LanguageModel):
     def _prefill(self, prompts: list[list[int]], width: int) -> DynamicCache:
         """Each prompt but for its last token, read alone so that no padding is computed."""
         entries = [self._read(prompt[:-1]) for prompt in prompts]
-        cache = DynamicCache()
-        for layer, pairs in enumerate(zip(*entries, strict=True)):
-            keys, values = (
-                torch.cat([pad(part, (0, 0, width - 1 - part.shape[2], 0)) for part in parts])
-                for parts in zip(*pairs, strict=True)
-            )
-            cache.update(keys, values, layer)
-        return cache
+
+        def stacked(parts: Sequence[Tensor]) -> Tensor:
+            return torch.cat([pad(part, (0, 0, width - 1 - part.shape[2], 0)) for part in parts])
+
+        layers = (zip(*pairs, strict=True) for pairs in zip(*entries, strict=True))
+        return DynamicCache([(stacked(keys), stacked(values)) for keys, values in layers])
 
     def _read(self, tokens: list[int]) -> Entries:
         last, entries = self._last
         shared = sum(takewhile(bool, map(int.__eq__, last, tokens)))
-        cache = DynamicCache()
-        for layer, (keys, values) in enumerate(entries if shared else []):
-            cache.update(keys[:, :, :shared], values[:, :, :shared], layer)
+        cache = DynamicCache([(k[:, :, :shared], v[:, :, :shared]) for k, v in entries if shared])
         if rest := tokens[shared:]:
             fresh = torch.tensor([rest], device=self.device)
             self.network.base_model(input_ids=fresh, past_key_values=cache, use_cache=True)

@@ -78,13 +78,10 @@ class Reader:
         dtype, held = self.network.dtype, cache.get_seq_length()
         mask = torch.zeros(len(owner), held + len(owner), dtype=dtype, device=self.device)
         mask[:, held:].masked_fill_(hidden, torch.finfo(dtype).min)
-        own = DynamicCache()
-        for index, layer in enumerate(cache.layers):
-            own.update(layer.keys, layer.values, index)
         ends = lengths.cumsum(0) - 1
         logits = self._forward(
             [token for branch in branches for token in branch],
-            past_key_values=own,
+            past_key_values=DynamicCache([(layer.keys, layer.values) for layer in cache.layers]),
             use_cache=True,
             attention_mask=mask[None, None],
             position_ids=(position + offsets)[None],

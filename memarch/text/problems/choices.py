@@ -33,7 +33,7 @@ DECLARES = re.compile(
 SUPPOSES = re.compile(rf"\bwould be{GAP}", re.I)
 INTRODUCES = re.compile(rf"(\b(is|is in|therefore|hence)|'s|是){GAP}", re.I)
 HEADS = re.compile(rf"(:\s*\n|\bso|\bthus){GAP}", re.I)
-RETRACTION = r"wait|actually|sorry|my mistake|I was wrong|I meant?|second thoughts?"
+RETRACTION = r"wait(?!\()|actually|sorry|my mistake|I was wrong|I meant?|second thoughts?"
 RETRACTS = re.compile(rf"\b({RETRACTION})(\W+no)?(\W+it('s| is| should be))?{GAP}", re.I)
 DOUBTS = re.compile(
     r"n't|不是|\b((can)?not|no mention|never|none|neither|nor|rather than|incorrect|wrong"
