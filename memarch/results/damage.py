@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from memarch.results.cards import check_card
 from memarch.results.extras import checked
 
 STATUSES = ("failed", "diverged", "failed_to_learn", "ok", "infeasible", "not_applicable")
@@ -56,6 +57,8 @@ def check_content(content: Mapping[str, Any]) -> None:
             raise ValueError(f"a row that is {row['status']} has an accuracy")
     for extra in content.get("extras", ()):
         checked(extra)
+    if card := content.get("card"):
+        check_card(card)
     if not all(math.isfinite(a + b) for a, b in content.get("behaviour", ())):
         raise ValueError("its behaviour is not finite")
 

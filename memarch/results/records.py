@@ -49,6 +49,8 @@ class Record:
     rows: list[dict[str, Any]]
     trainings: list[dict[str, Any]] = field(default_factory=list)
     extras: list[dict[str, Any]] = field(default_factory=list)
+    card: dict[str, Any] = field(default_factory=dict)
+    """A plug-in's. A report looks up those of the built-in layers."""
     traceback: str = ""
     finished: str = ""
     confirmed: str = ""

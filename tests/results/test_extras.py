@@ -1,6 +1,6 @@
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +8,11 @@ import pytest
 
 from memarch.cli import main
 from memarch.errors import UsageError
+from memarch.layers.registry import layer_class
 from memarch.report.charts import charts
 from memarch.report.styles import usual_styles
 from memarch.results import extras
+from memarch.results.cards import card_of
 from memarch.results.records import read_record, read_records
 from tests.results.making import boards_of, flat, lines_of, stored, unsized_records
 
@@ -56,6 +58,19 @@ def test_a_record_with_a_damaged_extra_is_left_out(tmp_path, caplog):
     path.write_text(path.read_text().replace("[1,0.1]", '[1,"high"]'))
     assert [record.columns["layer"] for record in read_records(tmp_path)] == ["second"]
     assert f"{path} is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("wrong", [{"rule": "text"}, {"paper": 3}, {"departures": [None]}])
+def test_a_record_with_a_damaged_card_is_left_out(tmp_path, wrong):
+    cards = {"a": card_of(object), "b": card_of(object) | wrong}
+    stored(tmp_path, [replace(flat(0.5, name), card=card) for name, card in cards.items()])
+    assert [record.card for record in read_records(tmp_path)] == [cards["a"]]
+
+
+def test_a_subclass_claims_nothing_of_its_parents_card():
+    parent = layer_class("gla")
+    assert all(card_of(parent).values())
+    assert not any(card_of(type("Heir", (parent,), {})).values())
 
 
 def test_extras_of_one_title_are_joined():
