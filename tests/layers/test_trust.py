@@ -104,12 +104,13 @@ def test_the_shipped_atlas_marks_its_stand_ins():
 
 
 def test_a_plug_ins_record_keeps_its_level(run, tmp_path):  # noqa: F811
-    source = plugin_source() + '    card = memarch.Card(trust="stand_in")\n'
+    source = plugin_source() + '    card = memarch.Card(trust="stand_in", paper="Sums")\n'
     (tmp_path / "mine.py").write_text(source)
     assert run("--plugin", "mine.py", "layer=running_sum", "layer.size=4", "out=o").code == 0
     assert set(memarch.load_results("o").trust) == {"stand_in"}
     [line] = lines_of(read_records(tmp_path / "o")).values()
     assert "S" in line["flags"].split()
+    assert read_records(tmp_path / "o")[0].card["paper"] == "Sums"
 
 
 def test_a_hybrid_that_holds_a_stand_in_is_marked_as_one(run, tmp_path):  # noqa: F811

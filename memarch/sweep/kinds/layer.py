@@ -15,6 +15,7 @@ from memarch.layers.contract import ContractError
 from memarch.layers.parts import holds_stand_in
 from memarch.model.settings import BackboneSettings
 from memarch.ops.dispatch import BACKENDS
+from memarch.results.cards import card_of
 from memarch.results.records import Record, outline_record
 from memarch.results.settings import (
     GRID,
@@ -233,7 +234,9 @@ class LayerJob(Job):
             device=self.placed(s.device),
             **{key: getattr(s, key) for key in ("seed", "format", "state_dtype")},
         )
-        return [replace(record, kernels_id=sources.of_files(sources.GPU_KERNELS).digest())]
+        kernels_id = sources.of_files(sources.GPU_KERNELS).digest()
+        card = {} if s.layer["name"] in registry.BUILT_IN else card_of(setup.layer)
+        return [replace(record, kernels_id=kernels_id, card=card)]
 
     @property
     def check_key(self) -> object:
