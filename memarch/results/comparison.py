@@ -9,7 +9,13 @@ from typing import Any
 import pandas as pd
 
 from memarch.errors import UsageError, unknown
-from memarch.results.pairing import CellDifference, Sample, cell_differences, recall_difference
+from memarch.results.pairing import (
+    CellDifference,
+    Sample,
+    cell_differences,
+    recall_difference,
+    too_few_problems,
+)
 from memarch.results.panels import (
     Coordinates,
     Panel,
@@ -19,7 +25,7 @@ from memarch.results.panels import (
     build_panels,
 )
 from memarch.results.settings import DEFAULT
-from memarch.results.statistics import Estimate
+from memarch.results.statistics import FEW_PROBLEMS, Estimate
 from memarch.results.table import Results, records_of
 from memarch.units import format_bytes, parse_budget
 
@@ -292,6 +298,9 @@ def _difference(panel: Panel, first: Series, second: Series, where: Where) -> Di
         notes.append(f"they were scored on {listed} episodes, so they are paired by seed only")
     if all(guessing):
         verdict = "both at chance"
+    elif too_few_problems(a, b):
+        verdict = NO_DIFFERENCE
+        notes.append(f"with fewer than {FEW_PROBLEMS} problems, the interval is too narrow")
     elif estimate.side > 0:
         verdict = _lead(first, sides[0], sides[1], cells)
     elif estimate.side < 0:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,15 +12,19 @@ from numpy.typing import NDArray
 
 from memarch.results.panels import Row, at_chance
 from memarch.results.statistics import (
+    FEW_PROBLEMS,
     Estimate,
     cell_p_values,
-    difference_by_seed,
     discoveries,
     have_spread,
     paired_difference,
+    paired_over_problems,
     student,
+    unpaired_difference,
 )
 from memarch.tasks import headlines
+
+STORED_DIFFERENCES = ("minus_first", "state_lead")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +84,38 @@ def recall_difference(first: Sample, second: Sample) -> Estimate:
         return student(gaps).within(-1, 1)
     if not (first.episodes and second.episodes):
         return Estimate(fmean(gaps))
+    if _is_bootstrapped(first, second):
+        return _resampled(*(tuple(side.episodes[seeds[0]]) for side in (first, second)))
     a, b = ([side.episodes[seed] for seed in seeds] for side in (first, second))
     alike = all(first.draw(seed) == second.draw(seed) for seed in seeds)
     if alike and len(set(map(len, a))) == 1:
         return paired_difference(np.array(a) - np.array(b))
-    return difference_by_seed(a, b)
+    return unpaired_difference(np.concatenate(a), np.concatenate(b))
+
+
+def is_resampled(row: Row) -> bool:
+    """Trace as State's rows hold differences with bootstrap intervals, which all must repeat."""
+    return any(f"{name}_low" in row for name in STORED_DIFFERENCES)
+
+
+def _is_bootstrapped(first: Sample, second: Sample) -> bool:
+    seeds = shared_seeds(first, second)
+    if len(seeds) != 1 or not (first.episodes and second.episodes):
+        return False
+    stored = any(is_resampled(row) for side in (first, second) for row in side.rows[seeds[0]])
+    return stored and first.draw(seeds[0]) == second.draw(seeds[0])
+
+
+def too_few_problems(first: Sample, second: Sample) -> bool:
+    """Whether their difference's interval is too narrow to show a lead."""
+    return _is_bootstrapped(first, second) and min(first.queries) < FEW_PROBLEMS
+
+
+@lru_cache(maxsize=1024)
+def _resampled(first: tuple[float, ...], second: tuple[float, ...]) -> Estimate:
+    # Scores are stored to five decimals, so thirds that cancel would leave an end above zero.
+    mean, *ends = paired_over_problems(first, second)
+    return Estimate(mean, *(end if end is None or abs(end) > 1e-5 else 0.0 for end in ends))
 
 
 def capacity_difference(first: Sample, second: Sample) -> Estimate:

@@ -15,7 +15,13 @@ import pandas as pd
 from memarch.errors import UsageError
 from memarch.results.costs import costs_of
 from memarch.results.leaderboard import Boards, Standing, leaderboards, ranks_by_capacity
-from memarch.results.pairing import Sample, capacity_difference, recall_difference, shared_seeds
+from memarch.results.pairing import (
+    Sample,
+    capacity_difference,
+    recall_difference,
+    shared_seeds,
+    too_few_problems,
+)
 from memarch.results.panels import Panel, Series, build_panels, grouped, score_title
 from memarch.results.settings import DEFAULT
 from memarch.results.statistics import Estimate, geometric_over_seeds
@@ -120,7 +126,7 @@ class Column:
         seeds = len(shared_seeds(a, b))
         difference = capacity_difference if self.by_capacity else recall_difference
         estimate = difference(a, b) if seeds else None
-        if a.at_chance and b.at_chance:
+        if (a.at_chance and b.at_chance) or too_few_problems(a, b):
             return Lead(estimate, seeds, 0)
         if estimate and estimate.low is not None:
             return Lead(estimate, seeds, estimate.side)

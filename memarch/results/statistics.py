@@ -90,21 +90,13 @@ def paired_difference(differences: NDArray[np.float64]) -> Estimate:
     return student(means if have_spread(means) else differences.ravel().tolist()).within(-1, 1)
 
 
-def difference_by_seed(
-    first: Sequence[NDArray[np.float64]], second: Sequence[NDArray[np.float64]]
-) -> Estimate:
-    """For each seed's scores on episodes that differ between the sides: a paired t interval.
-
-    With one seed, or seeds that tie exactly, it is over the episodes, as independent samples.
-    """
-    means = np.array([a.mean() - b.mean() for a, b in zip(first, second, strict=True)])
-    mean = float(means.mean())
-    tied = not have_spread(means.tolist())
-    samples = [np.concatenate(side) for side in (first, second)] if tied else [means]
-    if not (freedom := min(map(len, samples)) - 1):
+def unpaired_difference(first: NDArray[np.float64], second: NDArray[np.float64]) -> Estimate:
+    """For scores on different episodes: a t interval, with the smaller sample's freedom."""
+    mean = float(first.mean() - second.mean())
+    if not (freedom := min(len(first), len(second)) - 1):
         return Estimate(mean)
-    half = _t_quantile(freedom) * math.sqrt(sum(s.var(ddof=1) / len(s) for s in samples))
-    return Estimate(mean, max(mean - half, -1.0), min(mean + half, 1.0))
+    half = _t_quantile(freedom) * math.sqrt(sum(s.var(ddof=1) / len(s) for s in (first, second)))
+    return Estimate(mean, mean - half, mean + half).within(-1, 1)
 
 
 def cell_p_values(

@@ -8,7 +8,6 @@ from benchmarks.interval_coverage import cell_errors, coverage
 from memarch.results.statistics import (
     bits_per_fact,
     cell_p_values,
-    difference_by_seed,
     discoveries,
     halving_point,
     over_problems,
@@ -17,6 +16,7 @@ from memarch.results.statistics import (
     paired_over_problems,
     seeds_disagree,
     share_interval,
+    unpaired_difference,
     verdict,
 )
 
@@ -111,4 +111,4 @@ def test_the_interval_of_a_share_is_wilsons():
 def test_one_seed_with_other_episodes_compares_independent_samples():
     first, second = np.array([0.0, 1.0] * 8), np.array([0.0, 0.5] * 4)
     half = stats.t.ppf(0.975, 7) * math.hypot(stats.sem(first), stats.sem(second))
-    assert difference_by_seed([first], [second]) == pytest.approx((0.25, 0.25 - half, 0.25 + half))
+    assert unpaired_difference(first, second) == pytest.approx((0.25, 0.25 - half, 0.25 + half))
