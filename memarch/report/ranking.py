@@ -1,4 +1,4 @@
-"""ranking.png: every layer on a line of its own, with a mark and an interval for each budget."""
+"""ranking.png: the scorecards, with a line for every layer and a mark for each budget."""
 
 import math
 import textwrap
@@ -14,8 +14,9 @@ from memarch.report.axes import held_budget
 from memarch.report.charts import STAND_IN
 from memarch.report.figure import COLOURS, MARKERS, encoded, house_style
 from memarch.report.plot import shortened
-from memarch.results.leaderboard import Boards, Standing
+from memarch.results.leaderboard import Boards
 from memarch.results.panels import Panel, grouped
+from memarch.results.scorecard import Column, Score, scorecards
 from memarch.units import format_bytes
 
 # In inches.
@@ -28,7 +29,8 @@ Styles = dict[int | None, dict[str, Any]]
 
 def render(boards: Boards, picked: Sequence[str] = ()) -> bytes:
     """The `picked` layers are shaded."""
-    orders = {panel: _best_first(panel, standings) for panel, standings in boards.items()}
+    columns = grouped((c for card in scorecards(boards) for c in card.columns), lambda c: c.panel)
+    orders = {panel: _best_first(own) for panel, own in columns.items()}
     panels = sorted(
         boards, key=lambda panel: (-len(orders[panel]), not panel.is_delay_by_interference)
     )
@@ -43,7 +45,7 @@ def render(boards: Boards, picked: Sequence[str] = ()) -> bytes:
                 left, tall = column * (LABELS + PLOT + MARGIN), LINE * (len(orders[panel]) + 1)
                 box = (left + LABELS) / width, (top - ABOVE - tall) / height, PLOT / width
                 axes = figure.add_axes((*box, tall / height))
-                _draw(axes, panel, orders[panel], picked, styles)
+                _draw(axes, columns[panel][0], orders[panel], picked, styles)
                 title = textwrap.fill(shortened(panel.title, 140), 70)
                 place = {"transform": figure.dpi_scale_trans, "va": "top", "weight": "bold"}
                 figure.text(left + 0.1, top - 0.12, title, place, size=7.5)
@@ -61,54 +63,60 @@ def _styles(panels: Sequence[Panel]) -> Styles:
     }
 
 
-def _best_first(panel: Panel, standings: list[Standing]) -> dict[str, list[Standing]]:
-    """By recall at the budget that most layers fit. The rest follow, by their best."""
-    budget = held_budget(panel)
+def _best_first(columns: Sequence[Column]) -> dict[str, list[Score]]:
+    """As ranked at the budget that most layers fit. The rest follow, by their best."""
+    budget = held_budget(columns[0].panel)
 
     def merit(label: str) -> tuple[float, float]:
-        recalls = {s.series.budget: s.recall.mean for s in layers[label] if s.recall}
-        return recalls.get(budget, -1), max(recalls.values(), default=-1)
+        means = {s.series.budget: s.estimate.mean for s in layers[label] if s.estimate}
+        return means.get(budget, -1), max(means.values(), default=-1)
 
-    layers = grouped(standings, lambda standing: standing.series.label)
+    scores = {score.series: score for column in columns for score in column.scores}
+    layers = grouped(scores.values(), lambda score: score.series.label)
     return {label: layers[label] for label in sorted(layers, key=merit, reverse=True)}
 
 
 def _draw(
     axes: Axes,
-    panel: Panel,
-    layers: dict[str, list[Standing]],
+    column: Column,
+    layers: dict[str, list[Score]],
     picked: Sequence[str],
     styles: Styles,
 ) -> None:
-    scored = {series.budget for series in panel.series if series.scored}
+    scored = {series.budget for series in column.panel.series if series.scored}
     styles = {budget: style for budget, style in styles.items() if budget in scored}
-    for line, (label, standings) in enumerate(layers.items()):
+    crossed = False
+    for line, (label, scores) in enumerate(layers.items()):
         if label in picked:
             axes.axhspan(line - 0.5, line + 0.5, color="#ffe9a8", linewidth=0)
-        for standing in standings:
-            if standing.survivors:
-                colour = styles[standing.series.budget]["color"]
-                axes.plot(standing.survivors.mean, line, "x", color=colour, ms=3.6, mew=0.8)
-        if not any(standing.recall for standing in standings):
-            why = standings[-1].entries()["recall"].text.replace("_", " ")
-            why = "lost seeds" if any(standing.survivors for standing in standings) else why
-            axes.text(0.02, line, why, va="center", size=6.5, color="#666666")
-        for standing in standings:
-            if standing.recall:
-                (mean, low, high), style = standing.recall, styles[standing.series.budget]
+        if not any(score.estimate for score in scores):
+            lost = any(score.standing.survivors for score in scores)
+            why = "lost seeds" if lost else scores[-1].text.replace("_", " ")
+            place = {"transform": axes.get_yaxis_transform(), "va": "center"}
+            axes.text(0.02, line, why, place, size=6.5, color="#666666")
+        for score in scores:
+            if score.estimate:
+                (mean, low, high), style = score.estimate, styles[score.series.budget]
                 if low is not None and high is not None:
                     axes.plot([low, high], [line] * 2, color=style["color"], lw=1, alpha=0.6)
-                face = "white" if DOUBTS.intersection(standing.flags) else style["color"]
+                face = "white" if DOUBTS.intersection(score.standing.flags) else style["color"]
                 axes.plot(mean, line, **style, markerfacecolor=face, markeredgewidth=0.8)
+            elif (survivors := score.standing.survivors) and not column.by_capacity:
+                colour, crossed = styles[score.series.budget]["color"], True
+                axes.plot(survivors.mean, line, "x", color=colour, ms=3.6, mew=0.8)
     marks = {label: STAND_IN * own[0].series.stand_in for label, own in layers.items()}
     names = [shortened(label, 28 - len(mark)) + mark for label, mark in marks.items()]
     axes.set_yticks(range(len(layers)), names, size=7)
-    axes.set(xlim=(0, 1.02), ylim=(len(layers), -1))
+    axes.set(ylim=(len(layers), -1))
+    if column.by_capacity:
+        axes.set_xscale("symlog", linthresh=1)
+        measure = "capacity, in facts"
+    else:
+        axes.set_xlim(0, 1.02)
+        measure = f"{column.measure}, mean of {len(column.panel.shared_cells)} cells"
     axes.set_xlabel(
-        f"recall, mean of {len(panel.shared_cells)} cells, with 95% intervals\n"
-        "hollow: still improving, unstable or at chance"
-        + "\ncross: lost seeds, so not ranked"
-        * any(s.survivors for own in layers.values() for s in own)
+        f"{measure}, with 95% intervals\nhollow: still improving, unstable or at chance"
+        + "\ncross: lost seeds, so not ranked" * crossed
     )
     axes.tick_params(axis="y", length=0)
     axes.grid(color="#eeeeee", linewidth=0.5)

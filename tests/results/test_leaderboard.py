@@ -7,7 +7,6 @@ from benchmarks.synthetic_records import made_up_record
 from memarch.report import ranking
 from memarch.report.latex import latex_tables
 from memarch.report.terminal import Printer, print_summary
-from memarch.results.leaderboard import leaderboard
 from memarch.results.panels import build_panels
 from memarch.results.scorecard import scorecards
 from tests.results.making import TABLE, boards_of, condition, flat, lines_of
@@ -143,11 +142,11 @@ def test_cells_that_nothing_scored_are_left_out_and_it_says_so():
 def test_a_layer_that_lost_seeds_is_shown_after_the_ranked_ones(lost):
     records = [flat(0.9, "lucky"), *(lost("lucky", seed=seed) for seed in (1, 2)), flat(0.2, "z")]
     assert recalls(records) == [[("z", "0.200"), ("lucky", "0.900 (not ranked)")]]
-    ((panel, (_, lucky)),) = boards_of(records).items()
+    ((_, lucky),) = boards_of(records).values()
     sorted_by = {name: entry.value for name, entry in lucky.entries().items()}
     assert [sorted_by[name] for name in ("recall", "half delay", "bits/bit")] == [None] * 3
-    assert list(ranking._best_first(panel, leaderboard(panel))) == ["z", "lucky"]
     (card,) = scorecards(boards_of(records))  # the page's ranks and frontiers use the estimate
+    assert list(ranking._best_first(card.columns)) == ["z", "lucky"]
     assert [bool(score.estimate) for score in card.columns[0].scores] == [True, False]
 
 

@@ -7,10 +7,12 @@ from scipy import stats
 
 from benchmarks.synthetic_records import made_up_record
 from memarch.errors import UsageError
+from memarch.report import ranking
 from memarch.report.terminal import print_summary
 from memarch.results.comparison import compare
 from memarch.results.panels import build_panels
 from memarch.results.scorecard import scorecard, scorecards
+from memarch.results.statistics import paired_over_problems
 from memarch.tasks import headlines
 from tests.results.making import boards_of, condition, flat, stored
 
@@ -90,6 +92,31 @@ def test_capacities_are_compared_as_a_ratio():
     low, high = np.exp(stats.ttest_rel(np.log1p(a), np.log1p(b)).confidence_interval())
     assert f"[{low:.2f}, {high:.2f}]" in column.verdict.text
     assert column.scores[1].estimate.mean == pytest.approx(stats.gmean(np.add(b, 1)) - 1)
+
+
+def test_the_ranking_figure_shows_what_the_scorecard_ranks_by(monkeypatch):
+    monkeypatch.setattr(ranking, "encoded", lambda picture: picture)
+    (axes,) = ranking.render(boards_of(holding("a", [20]) + holding("b", [40]))).axes
+    assert [text.get_text() for text in axes.get_yticklabels()] == ["b", "a"]
+    assert [line.get_xdata()[0] for line in axes.lines] == pytest.approx([40, 20], abs=0.1)
+    assert axes.get_xlabel().startswith("capacity")
+
+
+@pytest.mark.parametrize(("copies", "expected"), [(2, ["1?", "2?"]), (1, ["1-2?", "1-2?"])])
+def test_a_stored_difference_over_problems_keeps_its_interval_and_verdict(copies, expected):
+    scores = {"trace_as_state": [1, 1, 1, 0, 1] * copies, "first": [0, 0, 0, 0, 1 / 3] * copies}
+    gap = paired_over_problems(*scores.values())
+    records = []
+    for layer, own in scores.items():
+        made = condition(layer, sum(own) / len(own), problems=len(own))
+        columns = {"episodes": [round(x, 5) for x in own], "state_lead_low": gap.low}
+        records.append(replace(made, rows=[made.rows[0] | columns]))
+    column = column_of(records)
+    (difference,) = compare(build_panels(records), tuple(scores))
+    for estimate in (column.lead(*column.standings).estimate, difference.estimate):
+        assert estimate == pytest.approx(gap, abs=1e-5) and gap.low > 0
+    assert [score.place for score in column.scores] == expected
+    assert ("is better" in difference.verdict) == (copies == 2)
 
 
 def test_main_tasks_stand_side_by_side_and_other_problems_apart(tmp_path, capsys):
