@@ -92,7 +92,7 @@ def _print_cells(printer: Printer, difference: Difference) -> None:
     for cell, (a, b, _, clear) in zip(cells, difference.by_cell, strict=True):
         heading = "".join(f"{axes[index]}={cell[index]}" for index in across) or "A - B"
         row = table.setdefault(tuple(str(cell[index]) for index in down), {})
-        row[heading] = "* " * clear + f"{a - b:+.3f}"
+        row[heading] = "* " * clear + f"{a - b:+z.3f}"
     headings = list(dict.fromkeys(heading for row in table.values() for heading in row))
     # The axis is named once, in the first of its columns.
     short = [headings[0], *(heading.partition("=")[2] for heading in headings[1:])]

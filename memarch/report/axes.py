@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from memarch.results.panels import Coordinates, Panel
@@ -14,6 +14,8 @@ LAYERS = "layer"
 """The axis of a chart in which only the layer varies."""
 TITLES = {"delay": "delay Δ", "interference": "interference I", LAYERS: ""}
 MOST_BYTE_TICKS = 6
+CUT_WIDTH = 0.5
+"""The room for a break in the axis, as a share of the part before it."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ class Axis:
     """On "log" a place is the value's log2, with zero one step to the left of the rest."""
     ticks: tuple[tuple[float, str], ...]
     limits: tuple[float, float]
+    cut: float = 0.0
+    skipped: float = 0.0
+    """An axis of bytes leaves out this many empty powers of two at the place `cut`."""
+
+    def place_of_bytes(self, count: float) -> float:
+        power = math.log2(count)
+        return power - self.skipped * (power > self.cut)
 
 
 def axis_title(panel: Panel, axis: str) -> str:
@@ -51,7 +60,26 @@ def grid_axis(panel: Panel, name: str, values: Sequence[Any]) -> Axis:
     return Axis(name, axis_title(panel, name), scale, ticks, limits)
 
 
-def bytes_axis(panel: Panel, places: Sequence[float]) -> Axis:
+def bytes_axis(panel: Panel, limited: Sequence[float], free: Sequence[float]) -> Axis:
+    """Over powers of two. It is broken if the layers with no budget would squeeze the others."""
+    top = max(limited, default=math.inf)
+    near, far = [*limited, *(n for n in free if n <= top)], sorted(n for n in free if n > top)
+    span = top - min(near, default=0)
+    if not far or span < 1 or far[0] - top <= span + 1:
+        return _whole_bytes_axis(panel, [*near, *far])
+    axis = _whole_bytes_axis(panel, near)
+    (start, _), end = axis.limits, max(top, axis.ticks[-1][0])
+    room = CUT_WIDTH * span
+    skipped = far[0] - end - room
+    ends = far[:1] + far[-1:] * (far[-1] - far[0] > room)
+    ticks = tuple((n - skipped, bytes_text(2**n)) for n in ends)
+    limits = start, far[-1] - skipped + room / 4
+    return replace(
+        axis, ticks=axis.ticks + ticks, limits=limits, cut=end + room / 2, skipped=skipped
+    )
+
+
+def _whole_bytes_axis(panel: Panel, places: Sequence[float]) -> Axis:
     low, high = min(places, default=10), max(places, default=10)
     if high - low < 1:
         low, high = low - 1, high + 1

@@ -11,13 +11,15 @@ MOST_PROBLEMS = 4
 
 def caption(panel: Panel, standings: Sequence[Standing], drawn: Sequence[Chart]) -> list[str]:
     """A paragraph about the marks, then one for each reason that a layer lacks scores."""
+    flags = {flag for c in drawn for line in c.lines for mark in line.scored for flag in mark.flags}
+    meanings = [meaning for flag, meaning in MEANINGS.items() if flag in flags]
     problems = [f"{series_name(panel, s.series)}: {text}" for s in standings for text in s.problems]
     if (more := len(problems) - MOST_PROBLEMS + 1) > 1:
         problems[MOST_PROBLEMS - 1 :] = [f"{more} more are in report.html."]
-    return [" ".join(_about_marks(panel, drawn)), *problems]
+    return [" ".join([*about_points(panel, drawn), *meanings]), *problems]
 
 
-def _about_marks(panel: Panel, drawn: Sequence[Chart]) -> list[str]:
+def about_points(panel: Panel, drawn: Sequence[Chart]) -> list[str]:
     marks = [mark for chart in drawn for line in chart.lines for mark in line.scored]
     said = []
     if several := sorted({mark.seeds for mark in marks if mark.seeds > 1}):
@@ -33,8 +35,6 @@ def _about_marks(panel: Panel, drawn: Sequence[Chart]) -> list[str]:
         said.append(f"Bars from one seed are 95% intervals {over}.")
     if any(mark.low is None for mark in marks):
         said.append("A point from one seed has no interval." if said else "One seed: no intervals.")
-    flags = {flag for mark in marks for flag in mark.flags}
-    said += [meaning for flag, meaning in MEANINGS.items() if flag in flags]
     if marks and panel.offline and "delay" in panel.axes:
         said.append("Delay does not affect an offline memory.")
     return said

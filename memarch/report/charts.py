@@ -34,7 +34,7 @@ STAND_IN, NO_BUDGET = " (stand-in)", " (no budget)"
 MEANINGS = {
     "mostly_failed": "At some points most replies were malformed, cut off or filtered, "
     "and score 0.",
-    "unbounded": "Stars have no budget and stand at their measured bytes.",
+    "unbounded": "Stars have no budget; against B they stand at their measured bytes.",
     "extrapolated": "Hollow points lie outside the training range.",
     "seeds_lost": "Ringed points lost seeds to failure or divergence.",
     "still_improving": "Some layers were still improving when training stopped.",
@@ -156,10 +156,26 @@ def facets(panel: Panel, along: str) -> list[Coordinates]:
 def on_one_scale(panel: Panel, drawn: list[Chart]) -> list[Chart]:
     """Charts against bytes that stand side by side get the same axis."""
     against_bytes = [chart for chart in drawn if chart.x.name == BYTES]
-    places = [mark.place for c in against_bytes for line in c.lines for mark in line.marks]
-    places += [math.log2(x) for c in against_bytes for each in c.controls for x, _ in each.values]
-    axis = bytes_axis(panel, places + [place for c in against_bytes for place, _ in c.bounds])
-    return [replace(chart, x=axis) if chart.x.name == BYTES else chart for chart in drawn]
+    marks = [mark for chart in against_bytes for line in chart.lines for mark in line.marks]
+    free = {mark.x for mark in marks if mark.budget is None}
+    limited = {mark.x for mark in marks if mark.budget}
+    limited |= {x for c in against_bytes for each in c.controls for x, _ in each.values} - free
+    bounds = [place for chart in against_bytes for place, _ in chart.bounds]
+    axis = bytes_axis(panel, [*map(math.log2, limited), *bounds], [*map(math.log2, free)])
+
+    def placed(chart: Chart) -> Chart:
+        at = axis.place_of_bytes
+        lines = [
+            replace(line, marks=[mark._replace(place=at(mark.x)) for mark in line.marks])
+            for line in chart.lines
+        ]
+        controls = [
+            replace(c, strokes=_strokes(c.name, [(at(x), y) for x, y in c.values], axis))
+            for c in chart.controls
+        ]
+        return replace(chart, x=axis, lines=lines, controls=controls)
+
+    return [placed(chart) if chart.x.name == BYTES else chart for chart in drawn]
 
 
 def chart(panel: Panel, styles: Styles, along: str, cell: Coordinates, budget: int | None) -> Chart:
@@ -176,7 +192,7 @@ def chart(panel: Panel, styles: Styles, along: str, cell: Coordinates, budget: i
         stops, spent = _byte_stops(panel, styles, cell)
         least = {row.get("bound_bytes") for *_, s, c in spent for row in s.points[c].rows}
         bounds = [(math.log2(n), f"bound {bytes_text(n)}") for n in sorted(filter(None, least))]
-        axis = bytes_axis(panel, [stop[1] for stop in stops + spent] + [at for at, _ in bounds])
+        axis = bytes_axis(panel, [], [])  # until on_one_scale has seen the marks
     else:
         axis, stops = _grid_stops(panel, styles, along, cell, budget)
         spent = [stop for stop in stops if stop[2].budget == budget]
@@ -189,7 +205,8 @@ def chart(panel: Panel, styles: Styles, along: str, cell: Coordinates, budget: i
         step = 0.6 / max(len(lines), 1)
         lines = [replace(line, shift=(n + 0.5) * step - 0.3) for n, line in enumerate(lines)]
     controls = _controls(spent, axis)
-    return Chart(axis, score_title(panel), ", ".join(title), held, lines, controls, bounds)
+    made = Chart(axis, score_title(panel), ", ".join(title), held, lines, controls, bounds)
+    return on_one_scale(panel, [made])[0] if along == BYTES else made
 
 
 def _grid_stops(

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -54,7 +55,7 @@ FONT = "DejaVu Sans"
 """matplotlib's own, which also supplies the letters that another font lacks."""
 UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 MOST_PANELS, MOST_COLUMNS = 8, 3
-DPI = 200
+DPI, GREY = 200, "#444444"
 # In inches. A fixed layout draws in half the time of a solved one.
 EDGE, LEFT, RIGHT, GAP, SPACE = 0.03, 0.42, 0.14, 0.2, 0.06
 NARROWEST_PLOT, TALLEST_PLOT, TALLEST_STACKED, REPORT_COLUMN = 1.6, 2.0, 1.35, 2.7
@@ -128,12 +129,14 @@ def lay_out(
         sheet = _Sheet(width or LEFT + REPORT_COLUMN * max(most, 2), margin=EDGE if width else 0.12)
         for number, band in enumerate(bands):
             sheet.top += 3 * SPACE * (number > 0)
-            sheet.write(shortened(band.heading, 300), TYPE + 1, weight="bold")
+            problem, *settings = re.split(r", (?=[^ ]+=)", shortened(band.heading, 300), maxsplit=1)
+            sheet.write(problem, TYPE + 1, weight="bold")
+            sheet.write("".join(settings), SMALL_TYPE, colour=GREY)
             sheet.add_charts(band.charts)
             sheet.add_legend(band.charts)
             for number, paragraph in enumerate(band.caption):
                 text = shortened(paragraph, 240) if number else paragraph
-                sheet.write(text, SMALL_TYPE, colour="#444444")
+                sheet.write(text, SMALL_TYPE, colour=GREY)
         return sheet.finished()
 
 

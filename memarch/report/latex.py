@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 
 from memarch.report.terminal import LEFT_ALIGNED, printable
-from memarch.results.leaderboard import Boards, Standing, explanations, shown_entries
+from memarch.results.leaderboard import MISSING, Boards, Standing, explanations, shown_entries
 from memarch.results.panels import Panel, grouped
 from memarch.results.scorecard import Column, scorecards
 
@@ -62,7 +62,8 @@ def _table(
     entries, measure = shown_entries(panel, standings), ranked[0].measure
     every = list(entries[standings[0].series])
     kept = ("layer", "budget", measure, "flags") if width and width < NARROW else every
-    headings = [heading for heading in every if heading in kept]
+    empty = [h for h in every if all(row[h].text in ("", MISSING) for row in entries.values())]
+    headings = [heading for heading in every if heading in kept and heading not in empty]
     verdicts = [column.verdict for column in ranked if column.verdict.kind != "none"]
     leaders = {score.series for verdict in verdicts for score in verdict.leaders}
 

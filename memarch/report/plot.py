@@ -99,10 +99,22 @@ def draw_chart(axes: Axes, chart: Chart) -> None:
             ha="right" if left else "left",
             va="center",
         )
+    if chart.x.skipped:
+        _draw_break(axes, chart.x.cut)
     if not any(line.scored for line in chart.lines):
         axes.text(0.5, 0.5, "no results", transform=axes.transAxes, ha="center", color="#777777")
     axes.set(xlim=chart.x.limits, ylim=Y_LIMITS, yticks=np.linspace(0, 1, 6), axisbelow=True)
     axes.grid(axis="y", color="#ececec", linewidth=0.5)
+
+
+def _draw_break(axes: Axes, place: float) -> None:
+    above: dict[str, Any] = {"clip_on": False, "zorder": 4}
+    axes.axvline(place, color="white", linewidth=3, label="break", **above)
+    for side in (-1.5, 1.5):
+        foot: dict[str, Any] = {"xycoords": axes.get_xaxis_transform(), "ha": "center"}
+        axes.annotate(
+            "/", (place, 0), (side, 0), textcoords="offset points", va="center", **foot, **above
+        )
 
 
 def _draw_line(axes: Axes, line: Line, joined: bool) -> None:

@@ -46,10 +46,11 @@ def plotly_figure(chart: Chart, heading: str) -> dict[str, Any]:
         traces.append({"x": [place] * 2, "y": Y_LIMITS, "name": text, **look})
     for line in sorted(chart.lines, key=lambda line: line.style != PALE):
         traces += _traces(line, chart)
+    ticks = sorted([*chart.x.ticks, *[(chart.x.cut, "//")] * bool(chart.x.skipped)])
     x_axis = {
         "title": {"text": _text(chart.x.title)},
-        "tickvals": [place for place, _ in chart.x.ticks],
-        "ticktext": [_text(text) for _, text in chart.x.ticks],
+        "tickvals": [place for place, _ in ticks],
+        "ticktext": [_text(text) for _, text in ticks],
         "range": chart.x.limits,
         "zeroline": False,
     }

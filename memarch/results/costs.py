@@ -34,7 +34,7 @@ UNITS: dict[str, Callable[[float], str]] = {
     "seconds": format_duration,
 }
 COSTS = {
-    "bytes": Cost("used", "bytes held", "bytes"),
+    "bytes": Cost("bytes used", "bytes held", "bytes"),
     "parameters": Cost("params", "parameters", "count"),
     "write_flops": Cost("FLOPs/write", "FLOPs to write a token", "count"),
     "read_flops": Cost("FLOPs/read", "FLOPs to answer a question", "count"),

@@ -52,7 +52,8 @@ FLAGS = {
 HALVING_AXES = ("interference", "delay")
 HEADLINES = {
     "capacity": "capacity: the facts stored when recall is half-way to chance, with no delay",
-    "half_life": "half-life: the later writes that halve recall above chance, with no stale values",
+    "half_life": "half-life: the later writes that halve a layer's own recall above chance, "
+    "with no stale values",
 }
 """Columns in which a job sums up its curve. Where there is one, it replaces the halving points."""
 MISSING = "-"

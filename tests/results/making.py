@@ -43,6 +43,12 @@ def order_records():
     return [made_up_record(budget=b, task="order", grid=grid, row=row) for b in (16, 64)]
 
 
+def far_ceiling():
+    """Three small budgets, and a layer with none that holds 24 KiB in the held cell."""
+    limited = [flat(b / 1000, budget=b, task="far") for b in (64, 128, 256)]
+    return [*limited, flat(1.0, "top", None, task="far")]
+
+
 def condition(layer, score, lengths=(160,), seed=0, problems=12):
     """As trace-as-state writes it: no state, and in each row an interval over problems."""
     made = flat(score, layer, None, seed, grid={"length": list(lengths)}, task="needle")

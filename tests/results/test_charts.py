@@ -14,7 +14,15 @@ from benchmarks.synthetic_records import made_up_record
 from memarch.report import figure, wandb_charts
 from memarch.report.charts import Y_LIMITS, chart, charts
 from memarch.report.styles import PALE, PALETTE, chosen_styles, usual_styles
-from tests.results.making import MARKUP, ONE_CELL, boards_of, condition, flat, order_records
+from tests.results.making import (
+    MARKUP,
+    ONE_CELL,
+    boards_of,
+    condition,
+    far_ceiling,
+    flat,
+    order_records,
+)
 
 MATPLOTLIB = {"circle": "o", "square": "s", "diamond": "D", "triangle-up": "^", "star": "*"}
 
@@ -68,6 +76,22 @@ def test_a_chart_holds_the_slice_that_was_asked_for():
     controls = {control.name: control for control in made.controls}
     assert controls["chance"].strokes == [[(end, 1 / 64) for end in made.x.limits]]
     assert {y for _, y in controls["first_facts"].values} == {1024 / 512 / 16}  # not top's
+
+
+def test_a_far_layer_with_no_budget_stands_beyond_a_break_in_the_axis():
+    boards = boards_of(far_ceiling())
+    ((panel, styles),) = usual_styles(boards).items()
+    made = charts(panel, styles)[-1]
+    ticks, (start, end) = dict(made.x.ticks), made.x.limits
+    limited, (free,) = (line.marks for line in made.lines)
+    assert [ticks[m.place] for m in (*limited, free)] == ["64B", "128B", "256B", "24KiB"]
+    assert limited[-1].place < made.x.cut < free.place < end
+    assert limited[-1].place - limited[0].place > (end - start) / 2
+    assert max(x for c in made.controls for path in c.strokes for x, _ in path) == end
+    (drawn,) = (line for line in figure.draw(boards).axes[-1].lines if line.get_label() == "break")
+    assert drawn.get_xdata()[0] == made.x.cut
+    assert wandb_charts.plotly_figure(made, "")["layout"]["xaxis"]["ticktext"][-2] == "//"
+    assert [math.log2(24 * 1024), "top (no budget)"] in [r[:2] for r in wandb_charts.table(made)[1]]
 
 
 def test_matplotlib_draws_the_description(described):

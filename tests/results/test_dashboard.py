@@ -11,13 +11,24 @@ import pytest
 from scipy import stats
 
 from benchmarks.synthetic_records import main_task_record
+from memarch import Card
 from memarch.report import dashboard
 from memarch.report.axes import BYTES
 from memarch.report.charts import chart
 from memarch.report.styles import usual_styles
+from memarch.results import extras
+from memarch.results.cards import card_of
 from memarch.results.comparison import compare
 from memarch.results.scorecard import scorecards
-from tests.results.making import MARKUP, boards_of, condition, flat, order_records, unsized_records
+from tests.results.making import (
+    MARKUP,
+    boards_of,
+    condition,
+    far_ceiling,
+    flat,
+    order_records,
+    unsized_records,
+)
 
 FLAGS = ["gpu", "quic", "background-networking", "component-update", "sync"]
 LAYERS = ["gated_deltanet", "knn", "nested", "mine"]
@@ -39,6 +50,20 @@ RECORDS += [flat(a, "lucky", seed=n, task="crowd") for n, a in enumerate([0.9, "
 RECORDS += [flat(0.9, ODD, family=MARKUP, task="zoo"), flat(0.2, "__proto__", task="zoo")]
 RECORDS += [*order_records(), *unsized_records(MARKUP), condition("first", 0.5)]
 RECORDS += [flat("failed", budget=None, task="broken"), flat(0.5, grid={}, task="mqar")]
+MINE = type("Mine", (), {"__doc__": "It adds.", "card": Card(departures=MARKUP)})
+RECORDS = [replace(r, card=card_of(MINE)) if r.columns["layer"] == "mine" else r for r in RECORDS]
+RECORDS += far_ceiling()
+RECORDS += [
+    replace(
+        flat(0.5, layer, seed=seed, task="sizes"),
+        extras=[
+            extras.chart("Size", {layer: [(0, size), (1, 2 * size)]}, x="x", y="write size"),
+            extras.table("Rows", ["layer", "seed"], [[layer, seed]]),
+        ],
+    )
+    for seed in (0, 1)
+    for layer, size in (("small", 0.1), ("large", 100))
+]
 BOARDS = boards_of(RECORDS)
 PANELS = {panel.key.task: panel for panel in BOARDS}
 
@@ -121,6 +146,9 @@ def test_the_first_screen_says_what_was_measured_who_won_and_how_surely(show):
     page = show()
     assert "4 layers were tested on 5 to 6 seeds with at most 4KiB" in page.inner_text(".lede")
     assert all(term in page.inner_text(".episode") for term in ("Δ = 3", "I = 2", "Budget B"))
+    outside = sum(delay > 256 for delay, _ in PANELS["forgetting"].shared_cells)
+    assert f"{outside} of them outside" in page.inner_text(".lede")
+    assert "X" not in texts(page, "#scorecard .flag")  # every layer has it
     assert "Your mine ranks 3 of 4." in page.inner_text("#wins")
     assert "stand-in" in page.inner_text("#scorecard tr:has-text('nested')")
     assert page.locator("#scorecard tbody").evaluate("t => t.getBoundingClientRect().bottom") < 900
@@ -234,7 +262,9 @@ def test_a_card_opens_from_the_keyboard_and_gives_the_focus_back(show):
     page.keyboard.press("Escape")
     page.wait_for_function("() => !location.hash.includes('card')")
     assert name.evaluate("button => button === document.activeElement")
-    assert "not built in" in show(card="mine").inner_text("#card")
+    own = show(card="mine").inner_text("#card")
+    assert "It adds." in own and MARKUP in own and page.locator("#x").count() == 0
+    assert "no description" in show("crowd", card="lucky").inner_text("#card")
 
 
 def test_the_focus_stays_put_and_is_never_under_the_bar(show):
@@ -272,6 +302,32 @@ def test_costs_and_other_measures_have_units_and_one_scale(show):
     assert len(drawn(page, "frontier")) == len(drawn(page, "by-bytes")) == 4
     assert "bound 24B" in show("order").text_content("#curves")
     assert "bound 0.375B" in show("order", **{"at.order": "early"}).text_content("#curves")
+
+
+def test_a_far_layer_with_no_budget_squeezes_no_plot(show):
+    page = show("far")
+    for plot in ("curve-2", "by-bytes"):
+        line, whole = (
+            page.locator(f"#{plot}{part}").bounding_box() for part in (" [data-line=a]", "")
+        )
+        assert line["width"] > 0.4 * whole["width"] and page.locator(f"#{plot} .break").count()
+    page.focus("#curve-2-values")
+    page.keyboard.press("End")
+    assert "B = 24KiB" in page.inner_text("#curve-2 .readout")
+    assert "Stars" in page.inner_text("#curves")
+    assert "Stars" not in saved(show("far", layer="a"), "#curve-2-save")[1]
+
+
+def test_diagnostics_are_explained_and_a_large_one_flattens_no_other(show):
+    page = show("sizes")
+    assert "How much one token changes" in page.inner_text("#extras")
+    small, large = (
+        page.locator(f"#extra-0 [data-line={name}]").bounding_box() for name in ("small", "large")
+    )
+    assert small["height"] == pytest.approx(large["height"], abs=3)
+    assert texts(page, "#extras td:first-child") == ["small", "small", "large", "large"]
+    page.focus("#extra-0-values")
+    assert texts(page, "#extra-0 .readout td:last-child") == ["0.1", "100"]
 
 
 def test_a_saved_plot_names_its_layers_and_what_is_held(show):

@@ -69,7 +69,7 @@ def test_a_long_title_is_whole_and_inside_the_picture():
     with figure.house_style():
         picture = drawn([condition("first", 0.5)])
         assert all(text.get_window_extent().x1 < picture.bbox.x1 for text in picture.texts)
-    assert "needle, text, metric=exact_match model=SmolLM2-135M-Instruct@" in caption(picture)
+    assert "needle, text metric=exact_match model=SmolLM2-135M-Instruct@" in caption(picture)
 
 
 def test_a_cell_that_is_not_ok_is_a_gap_with_a_reason():

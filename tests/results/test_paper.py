@@ -248,7 +248,7 @@ def test_tables_mark_the_best_and_the_rankings_ties(results, tmp_path):
     assert rows_of(some) == {
         key: rows_of(whole)[key] for key in [("best", "1KiB"), ("behind", "1KiB")]
     }
-    assert r"layer & budget & recall & flags \\" in some and "bits/bit" not in some
+    assert r"layer & budget & recall \\" in some and "bits/bit" not in some
 
     late = tables(results, tmp_path, where={"delay": 256, "budget": 4096})
     # `best` trails by 0.2 on every seed, and `tie` by anything from 0.12 to 0.31.
@@ -256,6 +256,11 @@ def test_tables_mark_the_best_and_the_rankings_ties(results, tmp_path):
     assert "delay=256. recall: mean over the same 2" in late
     expected = (mean("best", 4096, 256, 0) + mean("best", 4096, 256, 8)) / 2
     assert rows_of(late)["best", "4KiB"].startswith(f"{expected:.3f}")
+
+
+def test_a_table_has_no_empty_column():
+    tex = latex_tables(boards_of([flat(0.5, task="chain", grid={"hops": [2]})]))
+    assert r"seeds & recall \\" in tex
 
 
 def test_nothing_is_bold_at_chance_or_alone():

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from importlib.resources import files
 
-from memarch.report.charts import Y_LIMITS
+from memarch.report.charts import MEANINGS, Y_LIMITS
 from memarch.report.dashboard.guide import CONTROL_MEANINGS, layer_cards
 from memarch.report.dashboard.panel_data import panel_data
 from memarch.report.dashboard.scorecard_data import problem_data
@@ -42,6 +42,7 @@ def render(name: str, records: Sequence[Record], boards: Boards, picked: Sequenc
             "bound": vars(BOUND),
         },
         "yLimits": Y_LIMITS,
+        "markMeanings": MEANINGS,
         "controls": {
             name: {
                 "label": label,
@@ -53,7 +54,7 @@ def render(name: str, records: Sequence[Record], boards: Boards, picked: Sequenc
         "flags": [[flag, mark, f"{mark}: {text}"] for flag, (mark, text) in _raised(boards)],
         "mainCosts": MAIN_COSTS,
         "costNote": COST_NOTE,
-        "cards": layer_cards(panels),
+        "cards": layer_cards(panels, records),
         "panels": [panel_data(panel, boards[panel], styles[panel], records) for panel in panels],
         "problems": [problem_data(cards, panels) for cards in problems],
     }

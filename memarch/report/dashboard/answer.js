@@ -5,6 +5,7 @@ function drawAnswer() {
     { panel } = view;
   const answer = (id, question, text) =>
     html("div", { id }, html("dt", {}, question), html("dd", {}, emphasised(text)));
+  const settings = note(`Settings: ${panel.title}. ${panel.terms}`);
   fill(
     "answer",
     html(
@@ -15,9 +16,9 @@ function drawAnswer() {
         {},
         html("h1", {}, answers.headline),
         html("p", { class: "lede" }, answers.measured),
-        note(`Settings: ${panel.title}.`),
+        !panel.guide.episode && settings,
       ),
-      panel.guide.episode && episode(panel),
+      panel.guide.episode && html("div", {}, episode(panel), settings),
     ),
     html(
       "dl",

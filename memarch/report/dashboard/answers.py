@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from memarch.report.dashboard.guide import guide_of, has_layers
 from memarch.results.costs import cost_named
 from memarch.results.leaderboard import FLAGS, over_problems_text
+from memarch.results.pairing import too_few_problems
 from memarch.results.panels import grouped, holds_bytes
 from memarch.results.scorecard import Column, Score, listed
+from memarch.results.statistics import FEW_PROBLEMS
 from memarch.units import format_bytes
 from memarch.version import PROTOCOL_VERSION
 
@@ -49,8 +51,8 @@ def _outcome(column: Column) -> str:
 
 
 def _headline(column: Column) -> str:
-    at = f" at {format_bytes(column.budget)}" if column.budget else ""
-    return f"On {column.name}{at}, {_outcome(column)}"
+    held = f" with {format_bytes(column.budget)} of memory" if column.budget else ""
+    return f"On the {column.name.partition(', ')[0]} task{held}, {_outcome(column)}"
 
 
 def _measured(column: Column) -> str:
@@ -76,12 +78,21 @@ def _measured(column: Column) -> str:
     if not column.by_capacity and len(panel.shared_cells) > 1:
         axes = listed(panel.varied_axes) if panel.varied_axes else "the task"
         score += f", averaged over {len(panel.shared_cells)} cells (settings of {axes})"
+        if outside := _outside(column):
+            score += f", {outside} of them outside the range seen in training"
     each = "Each, in a small model trained from scratch," if has_layers(panel) else "Each"
     tested = f"{_counted(len(own), noun)} {verb} tested on {seeds}{held}{more}."
     version = panel.key.protocol_version
     older = f" This is protocol {version}, which today's runs cannot be compared with."
     older *= has_layers(panel) and version != PROTOCOL_VERSION
     return f"{tested} {each} {guide_of(panel).asks}. {score}.{older}"
+
+
+def _outside(column: Column) -> int:
+    """How many cells of the mean are outside the training range of every layer that has one."""
+    series = [standing.series for standing in column.standings if standing.recall]
+    cells = column.panel.shared_cells if series else []
+    return sum(all(own.points[cell].extrapolated for own in series) for cell in cells)
 
 
 def _value(column: Column, score: Score) -> str:
@@ -141,7 +152,7 @@ def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
     if lead.estimate is None:
         return ["Not yet known.", f"{name} and {rival.series.label} share no seed."]
     margin = column.lead_text(lead.estimate).replace("-", "−")
-    gap = f"{name} against {rival.series.label} is {margin}"
+    gap = f"{name} {'over' if column.by_capacity else 'minus'} {rival.series.label} is {margin}"
     zero = "×1" if column.by_capacity else "zero"
     over = f"over {lead.seeds} paired seeds"
     if lead.seeds == 1:
@@ -157,11 +168,14 @@ def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
         return ["The lead is real.", f"{gap}: the 95% interval {over} excludes {zero}{rest}."]
     if all(column.samples[score.series].at_chance for score in (best, rival)):
         why = ", but both are at chance"
+    elif too_few_problems(*(column.samples[score.series] for score in (best, rival))):
+        why = f", but {FEW_PROBLEMS} problems are the fewest that can show a difference"
     elif lead.estimate.low is None or lead.estimate.side:
         why = " on the seeds that they share"
     else:
         why = f": the 95% interval {over} includes {zero}"
-    gist = "The gap between them may be luck." if lead.estimate.mean else "They are level."
+    pair = f"{name} and {rival.series.label}"
+    gist = f"The gap between {pair} may be luck." if lead.estimate.mean else f"{pair} are level."
     return [gist, f"{gap}{why}.", *_about_the_rest(column)]
 
 

@@ -30,6 +30,30 @@ function wideAxis(title, values, unit) {
   return { title: `${title} (log scale)`, ticks, limits, place: Math.log2 };
 }
 
+// As in the description, it is broken if the layers with no budget would squeeze the others.
+function brokenAxis(title, limited, free, unit) {
+  const top = Math.max(...limited),
+    far = free.filter((value) => value > top).sort((a, b) => a - b),
+    near = [...limited, ...free.filter((value) => value <= top)];
+  const skipped = Math.log2(far[0] / top);
+  if (!(skipped > Math.log2(top / Math.min(...near)) + 1))
+    return wideAxis(title, [...limited, ...free], unit);
+  const axis = wideAxis(title, near, unit),
+    [start, end] = axis.limits,
+    room = (end - start) / 8;
+  const beyond = (value) =>
+    end + room * (1 + 2 * (Math.log(value / far[0]) / Math.log(far.at(-1) / far[0]) || 0));
+  const ticks = unique([far[0], far.at(-1)]).map((value) => [beyond(value), inUnit(value, unit)]);
+  return {
+    ...axis,
+    ticks: [...axis.ticks, ...ticks],
+    limits: [start, beyond(far.at(-1)) + room / 2],
+    place: (value) => (value > top ? beyond(value) : axis.place(value)),
+    cut: end + room / 3,
+    skipped,
+  };
+}
+
 const shareAxis = (title) => ({
   title,
   ticks: [0, 0.2, 0.4, 0.6, 0.8, 1].map((at) => [at, at.toFixed(1)]),

@@ -12,7 +12,7 @@ function cardResults(label) {
   });
 }
 
-// A built-in card's text has `code`, and its equations have subscripts such as k_t and S_{t-1}.
+// A card's text has `code`, and its equations have subscripts such as k_t and S_{t-1}.
 function typeset(text) {
   return text.split(/(`[^`]*`|_\{[^}]*\}|_[a-zA-Z0-9](?!\w))/).map((part, i) => {
     if (i % 2 === 0) return part;
@@ -32,15 +32,12 @@ function cardFacts(facts) {
 }
 
 function aboutLayer(series) {
-  const card =
-    view.panel.noun === "layer" && report.cards.find((each) => each.layer === series.layer);
-  if (!card) {
-    return (
-      view.panel.noun === "layer" &&
-      note(
-        series.standIn && "It is, or holds, a stand-in built from a description. ",
-        "It is not built in, and records do not hold its card. memarch list prints that, given its --plugin.",
-      )
+  if (view.panel.noun !== "layer") return null;
+  const card = report.cards.find((each) => each.layer === series.layer);
+  if (!card || !(card.rule.length || card.paper || card.trust || card.departures.length)) {
+    return note(
+      series.standIn && "It is, or holds, a stand-in built from a description. ",
+      "Its records hold no description. A plug-in's docstring and card appear here once it has run.",
     );
   }
   const departures = card.departures.length
@@ -53,11 +50,12 @@ function aboutLayer(series) {
       ]
     : "None stated.";
   return [
-    html(
-      "div",
-      { class: "rule" },
-      card.rule.map((paragraph) => html("p", {}, typeset(paragraph))),
-    ),
+    card.rule.length > 0 &&
+      html(
+        "div",
+        { class: "rule" },
+        card.rule.map((paragraph) => html("p", {}, typeset(paragraph))),
+      ),
     cardFacts([
       ["Paper", card.paper],
       [

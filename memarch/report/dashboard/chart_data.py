@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from memarch.report.axes import BYTES, LAYERS
-from memarch.report.captions import caption
+from memarch.report.captions import about_points
 from memarch.report.charts import Chart, chart
 from memarch.report.styles import Styles
 from memarch.results.panels import Coordinates, Panel, holds_bytes
@@ -48,5 +48,5 @@ def chart_data(panel: Panel, styles: Styles, cells: list[Coordinates]) -> dict[s
         "charts": {key: encoded(each) for key, each in drawn.items()},
         "xAxes": [asdict(axis) for axis in axes],
         "paths": list(paths),
-        "caption": caption(panel, [], [*drawn.values()])[0],
+        "caption": " ".join(about_points(panel, [*drawn.values()])),
     }

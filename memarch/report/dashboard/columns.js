@@ -58,6 +58,13 @@ function gapButton({ own, number }) {
   );
 }
 
+// Cells outside the training range set no layer apart if all have them.
+function tellingFlags({ flags }) {
+  const scored = view.column.scores.filter((score) => score.estimate);
+  const usual = scored.every((score) => seriesOf(score).flags.includes("extrapolated"));
+  return flags.filter((flag) => flag !== "extrapolated" || !usual);
+}
+
 function scorecardColumns(rows) {
   const { task, panel, problem, chosen, budgetIndex } = view,
     some = (has) => rows.some((row) => row.own && has(row));
@@ -174,10 +181,10 @@ function scorecardColumns(rows) {
       kind: "number",
       cell: (row) => row.own && row.series.seeds,
     },
-    some((row) => row.series.flags.length) && {
+    some((row) => tellingFlags(row.series).length) && {
       key: "flags",
       title: "flags",
-      cell: (row) => row.own && flagChips(row.series.flags),
+      cell: (row) => row.own && flagChips(tellingFlags(row.series)),
     },
     task.measure === "capacity" && {
       key: "recall",

@@ -141,7 +141,7 @@ function pairCosts(first, second) {
       html("th", { scope: "row" }, title),
       [first, second].map((score) => html("td", { class: "number" }, cell(score))),
     );
-  const flagged = [first, second].some((score) => seriesOf(score).flags.length);
+  const flagged = [first, second].some((score) => tellingFlags(seriesOf(score)).length);
   return html(
     "table",
     { class: "plain" },
@@ -153,7 +153,7 @@ function pairCosts(first, second) {
     ),
     row(view.task.measure, (score) => score.text.split(" [")[0].replaceAll("_", " ")),
     costs.map(({ name, title }) => row(title, (score) => score.costs[name][1])),
-    flagged && row("flags", (score) => flagChips(seriesOf(score).flags)),
+    flagged && row("flags", (score) => flagChips(tellingFlags(seriesOf(score)))),
   );
 }
 
@@ -174,7 +174,8 @@ function differenceMap(lead, a, b, room) {
   const cell = (n) => {
     const own = cells[panel.shared.indexOf(n)];
     const hint = `A ${fixed(own.first, 3)}, B ${fixed(own.second, 3)}${own.p === null ? "" : `, p = ${digits(own.p, 2)}`}`;
-    return { value: gap(own), text: signed(gap(own)), hint, strong: own.clear };
+    const text = signed(gap(own)).replace(/^.(?=0\.000)/, "");
+    return { value: gap(own), text, hint, strong: own.clear };
   };
   const won = (sign) => cells.filter((each) => each.clear && Math.sign(gap(each)) === sign).length;
   const subtitle =
@@ -222,7 +223,7 @@ function drawCompare() {
     (lead.seeds.length > 1
       ? `over ${lead.seeds.length} paired seeds, each shown as a ring`
       : `over one seed's ${panel.sized ? "test episodes" : "problems"}`);
-  const few = lead?.seeds.length === 1 && !panel.sized && Math.min(...a.queries) < 10;
+  const few = lead?.seeds.length === 1 && panel.resampled && Math.min(...a.queries) < 10;
   fill(
     "compare",
     heading(
@@ -254,7 +255,7 @@ function drawCompare() {
             intervalPicture(lead, first, second, side),
             note(
               lead.estimate[1] !== null && `The bar is the 95% interval ${over}. `,
-              few && "With fewer than 10 it is too narrow. ",
+              few && "With fewer than 10 it is too narrow to show a difference. ",
               [first, second].some((score) => /^[<>~]/.test(score.text)) &&
                 "A capacity lies off the grid, so the ratio is only a bound. ",
               lead.recall &&

@@ -7,7 +7,9 @@ function costPlot(id, cost, scores, width, acrossBudgets) {
     (score) => score.estimate && score.costs[cost.name] && view.styles.has(seriesOf(score).label),
   );
   const spent = (score) => score.costs[cost.name][0];
-  const x = wideAxis(cost.title, costed.map(spent), cost.unit);
+  const costsOf = (free) =>
+    costed.filter((score) => seriesOf(score).unbounded === free).map(spent);
+  const x = brokenAxis(cost.title, costsOf(false), costsOf(true), cost.unit);
   const y = capacity
     ? linearAxis(
         "capacity, in facts",

@@ -36,7 +36,7 @@ function chartAlong(index) {
   };
 }
 
-function stopsOf({ lines, againstBytes }, guides) {
+function stopsOf({ lines, againstBytes, x: { cut, skipped } }, guides) {
   const marks = lines.flatMap((line) => line.points.map((point) => ({ ...point, line })));
   return unique(marks.map((mark) => mark.place))
     .sort((a, b) => a - b)
@@ -44,8 +44,9 @@ function stopsOf({ lines, againstBytes }, guides) {
       const here = marks
         .filter((mark) => mark.place === place)
         .sort((a, b) => (b.y ?? -Infinity) - (a.y ?? -Infinity));
+      const power = place > cut ? place + skipped : place;
       const bytes =
-        view.panel.sized && `B = ${againstBytes ? inUnit(2 ** place, "bytes") : view.budget.text}`;
+        view.panel.sized && `B = ${againstBytes ? inUnit(2 ** power, "bytes") : view.budget.text}`;
       const rows = () => {
         const lit = here.filter((mark) => !isPale(mark.line.style)),
           listed = lit.length ? lit : here.slice(0, 10);
@@ -92,6 +93,17 @@ function guidesOf(chart) {
   }));
 }
 
+// It explains only the marks that these lines have.
+function captionOf(lines) {
+  if (view.measure) return "";
+  const has = (flag) => (point) =>
+    point.y !== null && (flag === "unbounded" ? point.series.unbounded : point.flags.includes(flag));
+  const meanings = Object.entries(report.markMeanings)
+    .filter(([flag]) => lines.some((line) => line.points.some(has(flag))))
+    .map(([, meaning]) => meaning);
+  return [view.panel.caption, ...meanings].join(" ");
+}
+
 function curvePlot(chart, index, width, y) {
   const { panel, measure } = view,
     guides = guidesOf(chart),
@@ -99,7 +111,7 @@ function curvePlot(chart, index, width, y) {
   const about = {
     title: capital(measureTitle()) + (chart.x.title && ` against ${chart.x.title}`),
     subtitle: chart.title,
-    caption: measure ? "" : panel.caption,
+    caption: captionOf(chart.lines),
     legend: [...legendEntries(chart.lines), ...guides.map(({ style, name }) => [style, name])],
     file: [measure?.name ?? panel.scoreTitle, "by", chart.name, chart.title.replace("Δ", "delay")],
   };
@@ -174,7 +186,9 @@ function drawCurves() {
     note(
       charts.length
         ? [
-            !measure && `${panel.caption} `,
+            charts.length > 1 &&
+              "Each plot is one slice of the cells, so its order can differ from the ranking. ",
+            `${captionOf(lines)} `,
             "Point at a plot, or focus it and use the arrow keys, to read its values. ",
           ]
         : "Nothing ran at these values. ",

@@ -83,10 +83,11 @@ function extraPlot(extra, index, width) {
     : linearAxis(extra.x, xs);
   if (!names && xs.length <= 10)
     x.ticks = xs.sort((a, b) => a - b).map((value) => [value, String(valueText(value))]);
-  const y = linearAxis(
-    extra.y,
-    all.flatMap((point) => [point.y ?? 0, ...point.interval]),
-  );
+  const heights = all.flatMap((point) => [point.y ?? 0, ...point.interval]),
+    peaks = given.map((line) => Math.max(...line.points.map((point) => point.y ?? 0)));
+  // On a linear scale one large line would flatten the others.
+  const uneven = !bars && Math.max(...peaks) > 20 * Math.min(...peaks);
+  const y = (uneven ? wideAxis : linearAxis)(extra.y, heights, "count");
   const slot = bars && 0.8 / crowd(given);
   const lines = given.map((line) => {
     const points = line.points.map((point) => {
@@ -98,8 +99,10 @@ function extraPlot(extra, index, width) {
         ...point,
         at: point.x,
         x: x.place(point.x) + shift,
-        low: point.interval[0],
-        high: point.interval[1],
+        value: point.y,
+        y: point.y === null ? null : y.place(point.y),
+        low: point.interval.map(y.place)[0],
+        high: point.interval.map(y.place)[1],
       };
     });
     return {
@@ -109,7 +112,7 @@ function extraPlot(extra, index, width) {
       points: points.sort((a, b) => a.x - b.x),
     };
   });
-  const row = (line, { y: value, interval, jobs }) => [
+  const row = (line, { value, interval, jobs }) => [
     line.style,
     line.name,
     `${valueText(value)}${interval.length ? ` [${interval.map(valueText).join(", ")}]` : ""}${jobs ? `, mean of ${jobs} jobs` : ""}`,

@@ -44,7 +44,7 @@ function drawMaps() {
     .map(([, meaning]) => meaning)
     .join(" ");
   const about = {
-    title: `${capital(measureTitle())} of each ${panel.noun} that has a colour`,
+    title: `${capital(measureTitle())} in each cell`,
     subtitle: panel.sized && `B = ${budget.text}`,
     caption,
     file: [measure?.name ?? panel.scoreTitle, "cells", panel.sized && budget.text],
@@ -54,6 +54,9 @@ function drawMaps() {
     "maps",
     heading("Every cell"),
     figure("cells", about, heatMaps(maps, cells, scale, byId("answer").clientWidth, widest)),
-    note(caption),
+    note(
+      caption,
+      [...view.styles.values()].some(isPale) && ` Tick a ${panel.noun} that is missing to see it.`,
+    ),
   );
 }

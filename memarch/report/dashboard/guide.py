@@ -1,12 +1,13 @@
 """What the page tells a newcomer about each task, control and layer."""
 
-import inspect
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from memarch.layers.card import FORMATS, TRUST
+from memarch.layers.card import FORMATS
 from memarch.layers.registry import BUILT_IN, layer_class
+from memarch.results.cards import card_of
 from memarch.results.panels import Panel
+from memarch.results.records import Record
 
 
 class Guide(NamedTuple):
@@ -92,11 +93,32 @@ CONTROL_MEANINGS = {
     "no_memory": "the trained model with its writes turned off",
     "chance": "a blind guess",
 }
+MEASURES = {
+    "error_stale": "share of answers that are stale values",
+    "error_other_key": "share of answers that are another key's",
+    "error_neither": "share of answers wrong in another way",
+}
+DIAGNOSTICS = {
+    "write size": "How much one token changes the memory. Each layer has its own unit, so compare "
+    "positions, not layers."
+}
+TERMS = {
+    "online": "An online memory is written as the stream passes.",
+    "offline": "An offline memory is written by training or indexing.",
+    "events": "With events, a position holds a whole key and its value.",
+    "tokens": "With tokens, a key and its value take several positions.",
+}
 
 
 def has_layers(panel: Panel) -> bool:
     """Otherwise its series are a released model's conditions, methods or cache policies."""
     return panel.key.format in FORMATS
+
+
+def terms_of(panel: Panel) -> str:
+    """What the words of its title mean."""
+    words = panel.key.update, panel.key.format
+    return " ".join(TERMS[word] for word in words if word in TERMS) * has_layers(panel)
 
 
 def guide_of(panel: Panel) -> Guide:
@@ -106,24 +128,9 @@ def guide_of(panel: Panel) -> Guide:
     return TABLE if panel.offline and task == "recall" else GUIDES.get(task, plain)
 
 
-def layer_cards(panels: Iterable[Panel]) -> list[dict[str, Any]]:
-    """Of the built-in layers. A plug-in's card is not in its records."""
+def layer_cards(panels: Iterable[Panel], records: Iterable[Record]) -> list[dict[str, Any]]:
+    """A plug-in's is that of its newest record."""
     names = {series.layer for panel in panels if has_layers(panel) for series in panel.series}
-    cards = []
-    for name in sorted(names & BUILT_IN.keys()):
-        cls = layer_class(name)
-        card = cls.card
-        paragraphs = (inspect.getdoc(cls) or "").split("\n\n")
-        cards.append(
-            {
-                "layer": name,
-                "rule": [" ".join(paragraph.split()) for paragraph in paragraphs],
-                "paper": card.paper,
-                "trust": TRUST.get(card.trust or "", ""),
-                "oracle": card.oracle,
-                "size": card.size,
-                "state": card.state,
-                "departures": card.departures,
-            }
-        )
-    return cards
+    cards = {name: card_of(layer_class(name)) for name in names & BUILT_IN.keys()}
+    cards |= {record.columns["layer"]: record.card for record in records if record.card}
+    return [card | {"layer": name} for name, card in sorted(cards.items())]

@@ -8,13 +8,21 @@ from typing import Any
 from memarch.report.axes import axis_title, held_cell
 from memarch.report.charts import NO_BUDGET, STAND_IN, SYMBOLS, series_name
 from memarch.report.dashboard.chart_data import chart_data
-from memarch.report.dashboard.guide import guide_of, has_layers
+from memarch.report.dashboard.guide import DIAGNOSTICS, MEASURES, guide_of, has_layers, terms_of
 from memarch.report.styles import PALE, PALETTE, Styles
 from memarch.results.costs import cost_named
 from memarch.results.extras import merged
 from memarch.results.leaderboard import HEADLINES, MISSING, Standing, explanations
-from memarch.results.pairing import Sample
-from memarch.results.panels import CONTROLS, Coordinates, Panel, Point, holds_bytes, score_title
+from memarch.results.pairing import Sample, is_resampled
+from memarch.results.panels import (
+    CONTROLS,
+    Coordinates,
+    Panel,
+    Point,
+    grouped,
+    holds_bytes,
+    score_title,
+)
 from memarch.results.records import Record
 
 CHOSEN = ("size", "shape", "lr", "d_model", "steps", "restarts")
@@ -39,6 +47,8 @@ def panel_data(
         "noun": "layer" if has_layers(panel) else "method",
         "scoreTitle": score_title(panel),
         "chance": chances[0] if len(set(chances)) == 1 else None,
+        "resampled": any(is_resampled(row) for point in points for row in point.scored),
+        "terms": terms_of(panel),
         "guide": guide_of(panel)._asdict(),
         "axes": [
             {
@@ -64,7 +74,7 @@ def panel_data(
 
 def _measure(name: str) -> dict[str, str]:
     unit = next((unit for unit in ("bytes", "seconds") if name.endswith(f"_{unit}")), "count")
-    return {"name": name, "title": cost_named(name).title, "unit": unit}
+    return {"name": name, "title": MEASURES.get(name, cost_named(name).title), "unit": unit}
 
 
 def _notes(panel: Panel, standings: list[Standing]) -> list[str]:
@@ -148,8 +158,14 @@ def _extras(panel: Panel, records: Sequence[Record]) -> dict[str, Any]:
                 if re.match(rf"{re.escape(record.columns['layer'])}($|[ ,])", str(label)):
                     owners[label].add(jobs[record.job_id])
     extras = merged(extra for record in own for extra in record.extras)
+    for extra in (extra for extra in extras if "rows" in extra):
+        # Jobs end in any order, which would scatter one layer's rows.
+        named = grouped(extra["rows"], lambda row: row[0] if row and row[0] in owners else id(row))
+        extra["rows"] = [row for rows in named.values() for row in rows]
     for extra in (extra for extra in extras if "lines" in extra):
         extra["lines"] = [_packed(line["label"], line["points"]) for line in extra["lines"]]
+        if meaning := DIAGNOSTICS.get(extra["y"]):
+            extra["text"] = f"{meaning} {extra['text']}"
     return {
         "extras": extras,
         "owners": [(label, sorted(series)) for label, series in owners.items()],

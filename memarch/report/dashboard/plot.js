@@ -69,6 +69,13 @@ function plot(id, about, { width, x, y, lines, guides = [], bounds = [], stops }
         ),
       ),
     ),
+    x.skipped > 0 &&
+      svg(
+        "g",
+        { class: "break" },
+        svg("path", { d: `M${across(x.cut)} 0V${bottom + 2}`, stroke: "#fff", "stroke-width": 5 }),
+        svg("path", { d: `M${across(x.cut) - 5} ${bottom + 5}l4 -10m2 10l4 -10`, stroke: MUTED }),
+      ),
     bounds.map(([place, text]) => [
       stroke(report.styles.bound, `M${across(place)} ${top}V${bottom}`),
       words(-(top + bottom) / 2, across(place) + 12, text, {
@@ -81,7 +88,7 @@ function plot(id, about, { width, x, y, lines, guides = [], bounds = [], stops }
     [...lines]
       .sort((a, b) => isPale(b.style) - isPale(a.style))
       .map((line) => drawLine(line, across, up)),
-    pointLabels(lines, across, up, [left, top, width, bottom]),
+    pointLabels(lines, guides, across, up, [left, top, width, bottom]),
     !lines.some((line) => line.points.some((point) => point.y !== null)) &&
       words((left + right) / 2, bottom / 2, "no results here", {
         fill: MUTED,
@@ -161,7 +168,7 @@ function drawLine({ style, name, joined, bars, points }, across, up) {
 }
 
 // A label takes the first side of its point that is clear, and is left out if none is.
-function pointLabels(lines, across, up, [left, top, right, bottom]) {
+function pointLabels(lines, guides, across, up, [left, top, right, bottom]) {
   const points = lines.flatMap((line) => line.points).filter((point) => point.y !== null);
   const labelled = points.filter((point) => point.label);
   const taken = labelled.map((point) => [
@@ -170,6 +177,16 @@ function pointLabels(lines, across, up, [left, top, right, bottom]) {
     across(point.x) + 5,
     up(point.y) + 5,
   ]);
+  // Their steps rise to the right.
+  const steps = guides
+    .flatMap((guide) => guide.strokes)
+    .flatMap((path) =>
+      path.slice(1).map(([x, y], i) => [across(path[i][0]), up(y), across(x), up(path[i][1])]),
+    );
+  const clearOf =
+    (boxes) =>
+    ([a, b, c, d]) =>
+      boxes.every(([e, f, g, h]) => c < e || a > g || d < f || b > h);
   return labelled.map((point) => {
     const text = shortened(point.label, 150, 11),
       width = widthOf(text, 11),
@@ -185,16 +202,11 @@ function pointLabels(lines, across, up, [left, top, right, bottom]) {
       [-6 - width, -18],
       [-6 - width, 6],
     ];
-    const box = sides
+    const free = sides
       .map(([dx, dy]) => [x + dx, y + dy, x + dx + width, y + dy + 12])
-      .find(
-        ([a, b, c, d]) =>
-          a >= left &&
-          b >= top - 8 &&
-          c <= right &&
-          d <= bottom &&
-          taken.every(([e, f, g, h]) => c < e || a > g || d < f || b > h),
-      );
+      .filter(([a, b, c, d]) => a >= left && b >= top - 8 && c <= right && d <= bottom)
+      .filter(clearOf(taken));
+    const box = free.find(clearOf(steps)) ?? free[0];
     if (box) taken.push(box);
     const halo = { stroke: "#fff", "stroke-width": 3, "paint-order": "stroke" };
     return box && words(box[0], box[1] + 10, text, { "font-size": 11, ...halo });

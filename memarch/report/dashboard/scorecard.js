@@ -61,7 +61,9 @@ function drawScorecard() {
       budget.csv,
     );
   const flags = unique(
-    all.flatMap((row) => [...row.scores].flatMap(([task, score]) => seriesOf(score, task).flags)),
+    all.flatMap((row) =>
+      [...row.scores].flatMap(([task, score]) => tellingFlags(seriesOf(score, task))),
+    ),
   );
   const unranked = all.filter((row) => row.own && !row.own.estimate).length;
   const ranks = [
