@@ -10,8 +10,6 @@ import socket
 from functools import cache
 from pathlib import Path
 
-import joblib
-import psutil
 import torch
 from filelock import FileLock, Timeout
 
@@ -28,6 +26,9 @@ WORKER_BYTES = 3 * 2**30
 
 def worker_count(device: str, threads: int, per_gpu: int = 1) -> int:
     """As many as the cores can hold. On GPUs, from one to `per_gpu` for each."""
+    import joblib  # late: scripts/gpu-check runs jobs without these
+    import psutil
+
     cores = max(1, joblib.cpu_count() // max(1, threads))
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         return cores
