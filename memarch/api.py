@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from memarch.errors import UsageError
+from memarch.errors import UsageError, needing_packages
 from memarch.files import user_path
 from memarch.layers import registry
 from memarch.layers.base import Memory
@@ -42,16 +42,17 @@ def run(
     A list given to `layer`, `budget`, `seed` or `task` is swept. `settings` takes the command
     line's keys, as in {"train.steps": 1000, "search": "standard"}. Finished jobs are not run again.
     """
-    from memarch.results.records import read_records
-    from memarch.results.table import table_for_user
-    from memarch.sweep import plugins
-    from memarch.sweep.compose import composing
-    from memarch.sweep.hydra_launch import launcher_for
-    from memarch.sweep.overrides import from_python, literal
-    from memarch.sweep.runner import run_jobs
-    from memarch.sweep.settings import coerced, plain
-    from memarch.training.budget import forget_fits
-    from memarch.training.checks import forget_reports
+    with needing_packages("memarch.run"):
+        from memarch.results.records import read_records
+        from memarch.results.table import table_for_user
+        from memarch.sweep import plugins
+        from memarch.sweep.compose import composing
+        from memarch.sweep.hydra_launch import launcher_for
+        from memarch.sweep.overrides import from_python, literal
+        from memarch.sweep.runner import run_jobs
+        from memarch.sweep.settings import coerced, plain
+        from memarch.training.budget import forget_fits
+        from memarch.training.checks import forget_reports
 
     named = {"layer": layer, "budget": budget, "seed": seed, "task": task}
     named["out"] = out if out is DEFAULT else literal(os.fspath(out))
@@ -107,19 +108,48 @@ def compare(
     where: Mapping[str, Any] | None = None,
     variant_a: str | None = None,
     variant_b: str | None = None,
+    cells: bool = False,
 ) -> "DataFrame":
-    """The paired `difference` A − B at each budget, with `low`, `high` and a `verdict`."""
+    """The paired `difference` A − B and a `verdict`, at each budget or in each of its `cells`."""
     from memarch.results.comparison import compare_table
 
     a, b = (n if isinstance(n, str) else registry.name_of(n) for n in (layer_a, layer_b))
-    return compare_table(results, a, b, where=where, variant_a=variant_a, variant_b=variant_b)
+    return compare_table(
+        results, a, b, where=where, variant_a=variant_a, variant_b=variant_b, cells=cells
+    )
 
 
-def plot(results: "Results", x: str | None = None) -> "Figure":
-    """Recall against one axis or "budget", or by default against each."""
-    from memarch.report.figure import plot_table
+def plot(
+    results: "Results",
+    x: str | Sequence[str] | None = None,
+    *,
+    task: str | None = None,
+    layers: Layer | Sequence[Layer] | None = None,
+    where: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    controls: str | Sequence[str] | None = None,
+    width: str | float | None = None,
+    font: str | None = None,
+    out: Directory | Sequence[Directory] = (),
+) -> "Figure":
+    """Recall against each `x`: an axis, "budget" or "layer". By default, against all that vary.
 
-    return plot_table(results, x)
+    `where` holds the others, as in {"delay": 64, "budget": ["1KiB", "4KiB"]}. `labels` renames
+    layers, axes and controls. `width` is "single", "double", inches, or a length such as "89mm".
+    `out` names .pdf, .svg or .png files for the figure, and a .tex file for tables.
+    """
+    from memarch.report.paper import Paper
+
+    given = [layers] if isinstance(layers, str | type) else layers
+    names = (
+        given
+        if given is None
+        else [registry.name_of(n) if isinstance(n, type) else n for n in given]
+    )
+    paper = Paper(results, x, task, names, where or {}, labels or {}, controls, width, font)
+    figure = paper.figure
+    paper.write([out] if isinstance(out, str | os.PathLike) else out)
+    return figure
 
 
 def load_model(directory: Directory, job_id: str, **cell: Any) -> "Backbone":

@@ -1,6 +1,6 @@
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +8,11 @@ import pytest
 
 from memarch.cli import main
 from memarch.errors import UsageError
+from memarch.layers.registry import layer_class
 from memarch.report.charts import charts
+from memarch.report.styles import usual_styles
 from memarch.results import extras
+from memarch.results.cards import card_of
 from memarch.results.records import read_record, read_records
 from tests.results.making import boards_of, flat, lines_of, stored, unsized_records
 
@@ -57,6 +60,19 @@ def test_a_record_with_a_damaged_extra_is_left_out(tmp_path, caplog):
     assert f"{path} is damaged" in caplog.text
 
 
+@pytest.mark.parametrize("wrong", [{"rule": "text"}, {"paper": 3}, {"departures": [None]}])
+def test_a_record_with_a_damaged_card_is_left_out(tmp_path, wrong):
+    cards = {"a": card_of(object), "b": card_of(object) | wrong}
+    stored(tmp_path, [replace(flat(0.5, name), card=card) for name, card in cards.items()])
+    assert [record.card for record in read_records(tmp_path)] == [cards["a"]]
+
+
+def test_a_subclass_claims_nothing_of_its_parents_card():
+    parent = layer_class("gla")
+    assert all(card_of(parent).values())
+    assert not any(card_of(type("Heir", (parent,), {})).values())
+
+
 def test_extras_of_one_title_are_joined():
     def job(y, row):
         return [
@@ -89,7 +105,7 @@ def test_what_cannot_be_shown_is_refused_when_it_is_made(make, cause):
 
 
 def test_series_without_bytes_stand_side_by_side():
-    (panel,) = boards_of(unsized_records())
-    (chart,) = charts(panel)
-    drawn = [(x, point.recall.mean) for line in chart.lines for x, point in line.points]
+    ((panel, styles),) = usual_styles(boards_of(unsized_records())).items()
+    (chart,) = charts(panel, styles)
+    drawn = [(mark.x, mark.mean) for line in chart.lines for mark in line.marks]
     assert drawn == [("first", 0.25), ("second", 0.75)]
