@@ -13,6 +13,7 @@ from memarch.results.pairing import (
     CellDifference,
     Sample,
     cell_differences,
+    failure_doubt,
     recall_difference,
     too_few_problems,
 )
@@ -301,6 +302,8 @@ def _difference(panel: Panel, first: Series, second: Series, where: Where) -> Di
     elif too_few_problems(a, b):
         verdict = NO_DIFFERENCE
         notes.append(f"with fewer than {FEW_PROBLEMS} problems, the interval is too narrow")
+    elif doubt := failure_doubt(a, b):
+        verdict = doubt
     elif estimate.side > 0:
         verdict = _lead(first, sides[0], sides[1], cells)
     elif estimate.side < 0:

@@ -5,10 +5,8 @@ with every failure counted against it and then for it. A verdict stands only if 
 """
 
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from memarch.results.statistics import Estimate
 
@@ -21,12 +19,13 @@ def failed_replies(row: Mapping[str, Any]) -> int:
     return sum(row.get(kind, 0) for kind in KINDS) if "replies" in row else 0
 
 
-def bounds(row: Mapping[str, Any]) -> NDArray[np.float64]:
-    """`[2, problems]`. A record that only counts its failures has them spread evenly."""
-    if BOUNDS in row:
-        return np.array(row[BOUNDS])
-    scores = np.array(row["episodes"])
-    return np.array([scores, scores + failed_replies(row) / row.get("replies", 1)])
+def at_extreme(row: Mapping[str, Any], highest: bool) -> dict[str, Any]:
+    """The row with its failures counted one way. If it only counts them, they are spread evenly."""
+    if not (failed := failed_replies(row)):
+        return dict(row)
+    spread = (score + highest * failed / row["replies"] for score in row["episodes"])
+    scores = row[BOUNDS][highest] if BOUNDS in row else list(spread)
+    return {**row, "episodes": scores, "accuracy": min(fmean(scores), 1)}
 
 
 def doubt(scored: Estimate, least: Estimate, most: Estimate) -> str:

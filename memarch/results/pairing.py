@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from memarch.results.failures import at_extreme, doubt, failed_replies
 from memarch.results.panels import Row, at_chance
 from memarch.results.statistics import (
     FEW_PROBLEMS,
@@ -63,6 +64,20 @@ class Sample:
             return {}
         return {seed: np.mean(own, axis=0) for seed, own in scores.items()}
 
+    @cached_property
+    def has_failures(self) -> bool:
+        return any(failed_replies(row) for rows in self.rows.values() for row in rows)
+
+    @cached_property
+    def extremes(self) -> list["Sample"]:
+        """With the lowest scores that its failed replies allow, and with the highest."""
+        return [
+            Sample(
+                {seed: [at_extreme(row, highest) for row in own] for seed, own in self.rows.items()}
+            )
+            for highest in (False, True)
+        ]
+
     def draw(self, seed: int) -> tuple[object, ...]:
         """What must be equal for a seed to have given two layers the same episodes."""
         first = self.rows[seed][0]
@@ -91,6 +106,20 @@ def recall_difference(first: Sample, second: Sample) -> Estimate:
     if alike and len(set(map(len, a))) == 1:
         return paired_difference(np.array(a) - np.array(b))
     return unpaired_difference(np.concatenate(a), np.concatenate(b))
+
+
+def failure_doubt(first: Sample, second: Sample) -> str:
+    """What to say in place of a verdict that failed replies could change, or else nothing."""
+    if not (pairs := _against_and_for(first, second)) or not shared_seeds(first, second):
+        return ""
+    return doubt(recall_difference(first, second), *(recall_difference(*pair) for pair in pairs))
+
+
+def _against_and_for(first: Sample, second: Sample) -> list[tuple[Sample, Sample]]:
+    """The pair with failed replies counted against `first`, then for it. Empty if none failed."""
+    if not (first.has_failures or second.has_failures):
+        return []
+    return list(zip(first.extremes, reversed(second.extremes), strict=True))
 
 
 def is_resampled(row: Row) -> bool:
@@ -136,6 +165,16 @@ class CellDifference(NamedTuple):
 
 
 def cell_differences(first: Sample, second: Sample) -> list[CellDifference]:
+    """A cell is clear only if it stays so, in the same direction, however failed replies count."""
+    cells = _tested(first, second)
+    for pair in _against_and_for(first, second):
+        for index, (cell, other) in enumerate(zip(cells, _tested(*pair), strict=True)):
+            if not other.clear or (cell.first > cell.second) != (other.first > other.second):
+                cells[index] = cell._replace(clear=False)
+    return cells
+
+
+def _tested(first: Sample, second: Sample) -> list[CellDifference]:
     seeds = shared_seeds(first, second)
     a, b = first.accuracies(seeds), second.accuracies(seeds)
     means = a.mean(0).tolist(), b.mean(0).tolist()

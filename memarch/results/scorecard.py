@@ -18,6 +18,7 @@ from memarch.results.leaderboard import Boards, Standing, leaderboards, ranks_by
 from memarch.results.pairing import (
     Sample,
     capacity_difference,
+    failure_doubt,
     recall_difference,
     shared_seeds,
     too_few_problems,
@@ -46,6 +47,8 @@ class Lead(NamedTuple):
     seeds: int
     side: int
     """1 if it ranks ahead, -1 if behind, and 0 for a tie."""
+    doubt: str = ""
+    """What stands in place of a verdict that failed replies could change. The side is then 0."""
 
     @property
     def tested(self) -> bool:
@@ -128,6 +131,8 @@ class Column:
         estimate = difference(a, b) if seeds else None
         if (a.at_chance and b.at_chance) or too_few_problems(a, b):
             return Lead(estimate, seeds, 0)
+        if doubt := failure_doubt(a, b):
+            return Lead(estimate, seeds, 0, doubt)
         if estimate and estimate.low is not None:
             return Lead(estimate, seeds, estimate.side)
         gap = self._estimates[first.series].mean - self._estimates[second.series].mean
@@ -190,6 +195,8 @@ class Column:
         lead = leads[rest.index(rival)]
         margin = f" by {self.lead_text(lead.estimate)}" if lead.estimate else ""
         ahead = f"{name} leads {rival.series.label}{margin}"
+        if tied and all(lead.doubt for lead in leads if lead.side <= 0):
+            return Verdict("tie", [best, *tied], f"{lead.doubt}; {ahead}", rival)
         if tied:
             tie = f"no clear winner: {listed([s.series.label for s in (best, *tied)])} tie"
             level = not lead.estimate or not lead.estimate.mean

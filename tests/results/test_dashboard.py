@@ -64,6 +64,12 @@ RECORDS += [
     for seed in (0, 1)
     for layer, size in (("small", 0.1), ("large", 100))
 ]
+RECORDS += [
+    replace(made, rows=[row | {"replies": 100, "cut_off": cut} for row in made.rows])
+    for layer, score, cut in (("whole", 0.9, 0), ("cut", 0.3, 65), ("wrong", 0.2, 1))
+    for seed in range(4)
+    for made in [flat(score + seed * (100 - cut) / 1e4, layer, seed=seed, task="failing")]
+]
 BOARDS = boards_of(RECORDS)
 PANELS = {panel.key.task: panel for panel in BOARDS}
 
@@ -180,6 +186,18 @@ def test_two_layers_get_the_terminals_verdict_and_cells(show, task, a, b, differ
         [expected.first.name, expected.second.name, expected.seeds],
     )
     assert p_values == pytest.approx([cell.p_value for cell in expected.by_cell], abs=1e-12)
+
+
+@pytest.mark.parametrize("rival", ["cut", "wrong"])
+def test_failed_replies_withhold_the_verdict_and_the_cells_marks(show, rival):
+    (expected,) = compare([PANELS["failing"]], ("whole", rival))
+    page, clear = show("failing"), rival == "wrong"
+    page.select_option("#second", label=rival)
+    assert page.inner_text("#verdict") == expected.verdict
+    assert expected.verdict.startswith("whole is better" if clear else "no verdict: failed")
+    assert {cell.clear for cell in expected.by_cell} == {clear}
+    assert set(values(page, "#difference [data-cell]", "data-clear")) == {"true" if clear else None}
+    assert "failed replies leave no verdict between whole and cut" in page.inner_text("#answer")
 
 
 def test_the_pages_t_distribution_and_rounding_are_pythons(show):

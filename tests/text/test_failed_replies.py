@@ -11,7 +11,10 @@ import pytest
 
 import memarch
 from memarch.cli import main
+from memarch.results.leaderboard import leaderboards
+from memarch.results.panels import build_panels
 from memarch.results.records import read_records
+from memarch.results.scorecard import scorecards
 from memarch.results.statistics import paired_over_problems
 from memarch.text.problems.grading import Grade
 from memarch.text.traces.conditions import Arm
@@ -113,6 +116,10 @@ def test_released_records_keep_their_labels_and_get_no_unearned_verdict(tmp_path
     out = shutil.copytree(RELEASED, tmp_path / "out")
     labels = {record.job_id: record.columns["variant"] for record in read_records(out)}
     assert memarch.compare(out, "reread", "first").verdict.tolist() == [EXPLAIN]
+    ((column,),) = (
+        card.columns for card in scorecards(leaderboards(build_panels(read_records(out))))
+    )
+    assert column.verdict.text.startswith(f"{EXPLAIN}; first leads reread by +0.750")
     with serving(losing) as server:
         file = write(tmp_path / "set.jsonl", questions(12))
         assert command(server, out, file, "conditions=first,reread") == 0

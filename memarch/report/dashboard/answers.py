@@ -39,12 +39,18 @@ def _noun(column: Column) -> str:
     return "layer" if has_layers(column.panel) else "method"
 
 
+def _in_doubt(column: Column) -> bool:
+    return column.verdict.text.startswith("no verdict:")
+
+
 def _outcome(column: Column) -> str:
     kind, leaders, *_ = column.verdict
     if kind == "none":
         if leaders:
             return f"only {_names(leaders)} is ranked"
         return "nothing beats chance" if column.ranked else "nothing can be ranked"
+    if _in_doubt(column):
+        return f"failed replies leave no verdict between {_names(leaders)}"
     if kind == "tie":
         return f"{_names(leaders)} tie for first"
     return f"{_names(leaders)} {'wins' if kind == 'clear' else 'scores highest'}"
@@ -107,7 +113,8 @@ def _wins(column: Column, budgets: Sequence[Column]) -> list[str]:
     elif kind == "tie":
         values = dict.fromkeys(_value(column, score) for score in (leaders[0], leaders[-1]))
         span = (" and " if len(leaders) == 2 else " down to ").join(values)
-        said.append(f"{_names(leaders)} share first place, with {span}.")
+        place = "could each be first" if _in_doubt(column) else "share first place"
+        said.append(f"{_names(leaders)} {place}, with {span}.")
     elif leaders:
         said.append(f"{_names(leaders)} scores {_value(column, leaders[0])}.")
     else:
@@ -158,6 +165,8 @@ def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
     if lead.seeds == 1:
         points = (best.series.points[cell] for cell in column.panel.shared_cells)
         over = over_problems_text(points) or "over one seed's test episodes"
+    if lead.doubt:
+        return [f"{lead.doubt.capitalize()}.", f"{gap}, with failed replies scored as zero."]
     if kind == "untested":
         interval = f", a 95% interval {over}" * (lead.estimate.low is not None)
         again = "seed=0,1,2" if holds_bytes(column.panel) else "more seeds"

@@ -15,7 +15,21 @@ function studentTails(t, freedom) {
 }
 
 // For each of the panel's shared cells: {first, second, p, clear}.
+// A cell is clear only if it stays so, in the same direction, however failed replies count.
 function cellDifferences(first, second, seeds) {
+  const at = (series, end) => ({
+    ...series,
+    accuracies: series.extremes?.[end] ?? series.accuracies,
+  });
+  const others = [0, 1].map((end) => testedCells(at(first, end), at(second, 1 - end), seeds));
+  const side = (cell) => (cell.clear ? Math.sign(cell.first - cell.second) : 0);
+  return testedCells(first, second, seeds).map((cell, i) => ({
+    ...cell,
+    clear: cell.clear && others.every((other) => side(other[i]) === side(cell)),
+  }));
+}
+
+function testedCells(first, second, seeds) {
   const tables = [first, second].map((series) =>
     seeds.map((seed) => new Map(series.accuracies).get(seed)),
   );

@@ -54,7 +54,7 @@ function gapButton({ own, number }) {
     { id: `gap-${number}`, class: "gap", onclick, title: "Compare these two" },
     middle,
     interval && html("small", {}, ` [${interval}`),
-    !lead.side && html("span", { class: "tag tie" }, "tie"),
+    !lead.side && html("span", { class: "tag tie" }, lead.doubt ? "no verdict" : "tie"),
   );
 }
 

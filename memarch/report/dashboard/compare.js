@@ -43,6 +43,7 @@ function verdictOf(task, column, first, second) {
   if (!lead.estimate) return none("they share no seed");
   if (first.atChance && second.atChance)
     return { lead, text: "both at chance", short: "at chance" };
+  if (lead.doubt) return { lead, text: lead.doubt, short: "no verdict" };
   if (lead.estimate[1] === null) return none("there is no interval");
   const text = lead.side
     ? `${seriesOf(lead.side > 0 ? first : second, task).label} is better`

@@ -110,9 +110,14 @@ def _series(
         "points": [point and _point(point) for point in points],
         "measures": [_once([p and _short(p.measures.get(n)) for p in points]) for n in measures],
         # For cells.js, over the shared cells.
-        "accuracies": [(seed, sample.accuracies([seed])[0].tolist()) for seed in sample.rows],
+        "accuracies": _accuracies(sample),
+        **({"extremes": [*map(_accuracies, sample.extremes)]} if sample.has_failures else {}),
         "queries": _once(sample.queries),
     }
+
+
+def _accuracies(sample: Sample) -> list[tuple[int, list[float]]]:
+    return [(seed, sample.accuracies([seed])[0].tolist()) for seed in sample.rows]
 
 
 def _point(point: Point) -> list[Any] | str:

@@ -68,7 +68,7 @@ def _score(column: Column, score: Score) -> dict[str, Any]:
 
 
 def _leads(column: Column) -> list[list[Any]]:
-    """For each pair of the scores with an estimate, in order: the side, and the difference.
+    """For each pair of the scores with an estimate, in order: the side or doubt, and the gap.
 
     Where capacity ranks them, the difference in recall follows, as `memarch compare` gives it.
     """
@@ -78,8 +78,8 @@ def _leads(column: Column) -> list[list[Any]]:
 
     leads = []
     for first, second in combinations([s for s in column.standings if s.recall], 2):
-        estimate, _, side = column.lead(first, second)
-        lead: list[Any] = [side]
+        estimate, _, side, doubt = column.lead(first, second)
+        lead: list[Any] = [doubt or side]
         if estimate and column.by_capacity:
             recall = recall_difference(column.samples[first.series], column.samples[second.series])
             lead += [rounded(estimate, 6), rounded(recall, 3)]

@@ -124,6 +124,7 @@ function leadOf(column, first, second) {
     .map(([seed]) => seed)
     .filter((seed) => second.bySeed.some(([other]) => other === seed));
   const tested = seeds.length > 1 && estimate[1] !== null;
+  if (typeof side === "string") return { side: 0, doubt: side, estimate, recall, seeds, tested };
   return { side: scored[i] === first ? side : -side, estimate, recall, seeds, tested };
 }
 

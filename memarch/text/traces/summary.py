@@ -76,7 +76,7 @@ def summarise(outcome: Outcome, arm: Arm, metrics: list[str]) -> Summary:
     summary.add("Failures", {"replies": len(replies), **failures, "at_limit": at_limit})
     flags = ["mostly_failed"] * (2 * sum(failures.values()) > len(replies))
     summary.row["flags"] = " ".join(flags + [UNJUDGED] * bool(counts[UNJUDGED]))
-    if bounds != [scores, scores]:
+    if any(failures.values()):
         summary.row[BOUNDS] = bounds
 
     # Repeats only measure what one answer costs, but a vote needs every one of its samples.
