@@ -85,7 +85,7 @@ def test_the_limit_yields_to_the_context_the_benchmark_and_the_user(run, unpubli
     longbench |= {"length": 1, "language": "en", "all_classes": None, "_id": "a"}
     assert limits([longbench]) == [32]
     row = memarch.load_results(run.out).set_index("task").loc["dev/hotpotqa"]
-    assert (row.accuracy, row.cut_off, row.at_limit, row.max_tokens) == (1, 0, 1, 32)
+    assert (row.accuracy, row.cut_off, row.at_limit, row.limit) == (1, 0, 1, 32)
 
 
 def test_a_record_that_cannot_fit_is_refused_and_then_left_out_aloud(run, unpublished, capsys):

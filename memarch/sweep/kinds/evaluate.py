@@ -217,7 +217,7 @@ class EvaluateJob(Job):
             place: Settings = {key: cell[key] for key in ("traces", "length") if key in cell}
             place["seed"] = self.design.seed
             row, own = self._cell(record.columns["layer"], place, outcomes[length], suite.metrics)
-            rows.append(cell | row | {"max_tokens": max(p.max_tokens for p in suite.cells[length])})
+            rows.append(cell | row | {"limit": max(p.max_tokens for p in suite.cells[length])})
             tables += own
         return replace(record, rows=rows, extras=tables)
 

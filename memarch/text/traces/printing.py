@@ -50,7 +50,7 @@ def _print_cautions(printer: Printer, rows: list[Row]) -> None:
     if any(row["queries"] < FEW_PROBLEMS for row in rows):
         printer.line(f"an interval over fewer than {FEW_PROBLEMS} is too narrow", "yellow")
     if at_limit := sum(row["at_limit"] for row in rows):
-        limits = " or ".join(dict.fromkeys(str(r["max_tokens"]) for r in rows if r["at_limit"]))
+        limits = " or ".join(dict.fromkeys(str(r["limit"]) for r in rows if r["at_limit"]))
         printer.line(
             f"{at_limit} replies reached their limit (max_tokens, here up to {limits}), and "
             f"{sum(row['cut_off'] for row in rows)} of them score zero for it",
