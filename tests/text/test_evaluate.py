@@ -117,3 +117,10 @@ def test_a_local_model_is_scored(tiny_model, tmp_path, unpublished):
     assert main(["evaluate", file, f"model.name={tiny_model}", "max_tokens=3", f"out={out}"]) == 0
     table = memarch.load_results(out)
     assert table[["layer", "queries", "completion_tokens"]].values.tolist() == [["tiny-chat", 3, 3]]
+
+
+def test_a_result_without_a_temperature_is_not_recorded_as_greedy(run):
+    assert run(questions(2)) == run(questions(2), "model.send_temperature=false") == 0
+    assert [body.get("temperature") for body in run.server.seen] == [0, 0, None, None]
+    labels = memarch.load_results(run.out).protocol
+    assert sorted("temperature=unsent" in label for label in labels) == [False, True]

@@ -166,7 +166,8 @@ class EvaluateJob(Job):
         """Every setting that can change a score, and the values that a label need not name."""
         s, judge = self.design, self._unplaced.judge
         problem: Settings = {
-            **{key: getattr(s, key) for key in ("repeats", "temperature", "max_tokens")},
+            **{key: getattr(s, key) for key in ("repeats", "max_tokens")},
+            "temperature": s.temperature if s.model.send_temperature else "unsent",
             "problems": max(map(len, suite.cells.values())),
             "metric": suite.metrics[0],
         }
@@ -199,7 +200,7 @@ class EvaluateJob(Job):
             **usual | more,
             layer=name,
             seed=s.seed,
-            device="cpu" if s.model.endpoint else s.model.device,
+            device="cpu" if s.model.endpoint else self.placed(s.model.device),
             # A record names its own task.
             config={k: v for k, v in self.config.items() if k != "task"}
             | {"identity": model.identity},
