@@ -23,6 +23,7 @@ from memarch.results.statistics import geometric_over_seeds, over_seeds
 SEEDS = [0, 1, 2]
 DOZEN = """gated_deltanet deltanet rwkv7 mamba2 mamba gla retnet linear_attention sliding_window knn
 ttt_linear head_hybrid""".split()  # noqa: SIM905
+FAMILIES = ["sliding_window", "knn", "gated_deltanet", "ttt_linear", "mamba2", "linear_attention"]
 BOUNDED = [name for name in bounded_layers() if "events" in layer_class(name).card.formats]
 STEPS = {"forgetting": 1000, "real_text": 700}
 NO_DELAY = {"delay": [0]}
@@ -48,7 +49,10 @@ PARTS: dict[str, list[dict[str, Any]]] = {
         }
         for negative, group in [(True, "parity"), (False, "parity"), (True, "s3"), (True, "s5")]
     ],
-    "seeds": [{"task": "forgetting", "layer": DOZEN, "seed": SEEDS}],
+    "seeds": [
+        {"task": "forgetting", "layer": FAMILIES, "seed": SEEDS},
+        {"task": "forgetting", "layer": "attention", "budget": None, "seed": SEEDS},
+    ],
     "forgetting": [{"task": "forgetting", "layer": BOUNDED}],
     "real_text": [{"task": "real_text", "layer": BOUNDED}],
     "recall": [{"layer": BOUNDED}],
@@ -107,7 +111,8 @@ def tables(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     status = jobs.status.where(~jobs["flags"].fillna("").str.contains("still"), "still improving")
     outcomes = status.groupby([jobs.task, jobs.layer]).first().rename("status").reset_index()
     yield "training", outcomes.groupby(["task", "status"]).layer.agg(["count", _unless_many])
-    yield "forgetting", forgetting(plain.query("task == 'forgetting' and status == 'ok'"))
+    at_usual = usual[usual.budget_bytes.fillna(4096) == 4096].query("variant == 'default'")
+    yield "forgetting", forgetting(at_usual.query("task == 'forgetting' and status == 'ok'"))
 
     dozen = rows[ok & rows.layer.isin(DOZEN) & rows.task.isin(list(STEPS))]
     dozen = dozen.query("seed == 0 and budget_bytes == 4096")
