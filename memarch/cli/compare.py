@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
         printer.line()
     if any(any(difference.cells_won) for difference in differences):
         printer.line(MANY_CELLS, "dim")
-    if any(len(difference.seeds) == 1 for difference in differences):
+    if any(len(d.seeds) == 1 and not d.panel.is_from_file for d in differences):
         printer.line("With one seed the interval covers test episodes only; sweep seed=0,1,2.")
     return 0
 
@@ -78,7 +78,8 @@ def _print_cells(printer: Printer, difference: Difference) -> None:
     at = f"at {format_bytes(difference.budget)}, " if difference.budget else ""
     first, second = difference.cells_won
     printer.line()
-    if not first and not second:
+    doubtful = sum(bool(cell.doubt) for cell in difference.by_cell)
+    if not (first or second or doubtful):
         printer.line(f"{at}none of the {len(cells)} cells shows a clear difference")
         return
     printer.line(
@@ -89,15 +90,17 @@ def _print_cells(printer: Printer, difference: Difference) -> None:
     across = [min(varied, key=counts.__getitem__)] if len(varied) > 1 else []
     down = [index for index in varied if index not in across]
     table: dict[tuple[str, ...], dict[str, str]] = {}
-    for cell, (a, b, _, clear) in zip(cells, difference.by_cell, strict=True):
+    for cell, (a, b, _, clear, doubt) in zip(cells, difference.by_cell, strict=True):
         heading = "".join(f"{axes[index]}={cell[index]}" for index in across) or "A - B"
         row = table.setdefault(tuple(str(cell[index]) for index in down), {})
-        row[heading] = "* " * clear + f"{a - b:+z.3f}"
+        row[heading] = "* " * clear + "? " * bool(doubt) + f"{a - b:+z.3f}"
     headings = list(dict.fromkeys(heading for row in table.values() for heading in row))
     # The axis is named once, in the first of its columns.
     short = [headings[0], *(heading.partition("=")[2] for heading in headings[1:])]
     rows = ([*place, *(row.get(name, "") for name in headings)] for place, row in table.items())
     printer.table([*(axes[index] for index in down), *short], [rows])
+    if doubtful:
+        printer.line("? marks a cell in which failed replies leave no verdict", "yellow")
 
 
 def _row(difference: Difference) -> list[str]:

@@ -61,7 +61,7 @@ def _table(
 ) -> str:
     entries, measure = shown_entries(panel, standings), ranked[0].measure
     every = list(entries[standings[0].series])
-    kept = ("layer", "budget", measure, "flags") if width and width < NARROW else every
+    kept = (every[0], "budget", measure, "flags") if width and width < NARROW else every
     empty = [h for h in every if all(row[h].text in ("", MISSING) for row in entries.values())]
     headings = [heading for heading in every if heading in kept and heading not in empty]
     verdicts = [column.verdict for column in ranked if column.verdict.kind != "none"]
@@ -69,7 +69,7 @@ def _table(
 
     def cell(standing: Standing, heading: str) -> str:
         text = entries[standing.series][heading].text
-        text = escape(str(labels.get(text, text)) if heading == "layer" else text)
+        text = escape(str(labels.get(text, text)) if heading == every[0] else text)
         return rf"\textbf{{{text}}}" if heading == measure and standing.series in leaders else text
 
     head = [r"\toprule", " & ".join(escape(str(labels.get(h, h))) for h in headings) + r" \\"]
@@ -83,6 +83,8 @@ def _table(
         notes.append(
             f"bold: the best{each}, and any that it does not beat by a paired 95% interval"
         )
+    if any(verdict.text.startswith("no verdict:") for verdict in verdicts):
+        notes.append("failed replies leave no verdict between those in bold")
     if any(verdict.kind == "untested" for verdict in verdicts):
         notes.append("a lead that rests on one seed may not be real")
     caption = rf"\caption{{{escape('. '.join([panel.title, *notes]))}.}}"

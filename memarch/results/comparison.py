@@ -64,7 +64,7 @@ class Difference:
 
     def cell_rows(self) -> Iterator[dict[str, Any]]:
         whole = self.row()
-        for cell, (a, b, p_value, clear) in zip(self.cells, self.by_cell, strict=True):
+        for cell, (a, b, p_value, clear, doubt) in zip(self.cells, self.by_cell, strict=True):
             better = f"{(self.first if a > b else self.second).label} is better"
             untested = "one seed" if p_value is None else NO_DIFFERENCE
             yield {
@@ -74,7 +74,7 @@ class Difference:
                 "recall_b": b,
                 "difference": a - b,
                 "p_value": p_value,
-                "verdict": better if clear else untested,
+                "verdict": better if clear else doubt or untested,
                 **{name: whole[name] for name in ("seeds", "notes", "panel")},
             }
 

@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from memarch.results.statistics import Estimate
-
 KINDS = ("malformed", "cut_off", "filtered", "unjudged")
 BOUNDS = "episode_bounds"
 """In a row with failed replies: each problem's lowest possible score, then each one's highest."""
@@ -28,10 +26,8 @@ def at_extreme(row: Mapping[str, Any], highest: bool) -> dict[str, Any]:
     return {**row, "episodes": scores, "accuracy": min(fmean(scores), 1)}
 
 
-def doubt(scored: Estimate, least: Estimate, most: Estimate) -> str:
-    """What to say in place of a verdict, or nothing if it stands."""
-    if least.side == scored.side == most.side:
+def doubt(scored: int, least: int, most: int) -> str:
+    """From three sides of zero: what to say in place of a verdict, or nothing if it stands."""
+    if least == scored == most:
         return ""
-    return (
-        f"no verdict: failed replies could {'explain the' if scored.side else 'hide a'} difference"
-    )
+    return f"no verdict: failed replies could {'explain the' if scored else 'hide a'} difference"

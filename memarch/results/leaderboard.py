@@ -146,7 +146,7 @@ def shown_entries(panel: Panel, standings: Sequence[Standing]) -> dict[Series, d
     if not holds_bytes(panel):
         hidden += ["budget", "used", "bits/bit"]
         hidden += ["seeds"] * all(standing.planned_seeds == 1 for standing in standings)
-    renamed = {"recall": score_title(panel)}
+    renamed = {"recall": score_title(panel), "layer": "model" if panel.has_models else "layer"}
     return {
         s.series: {
             renamed.get(name, name): e for name, e in s.entries().items() if name not in hidden

@@ -25,8 +25,6 @@ from memarch.results.statistics import (
 )
 from memarch.tasks import headlines
 
-STORED_DIFFERENCES = ("minus_first", "state_lead")
-
 
 @dataclass(frozen=True, eq=False)
 class Sample:
@@ -112,7 +110,7 @@ def failure_doubt(first: Sample, second: Sample) -> str:
     """What to say in place of a verdict that failed replies could change, or else nothing."""
     if not (pairs := _against_and_for(first, second)) or not shared_seeds(first, second):
         return ""
-    return doubt(recall_difference(first, second), *(recall_difference(*pair) for pair in pairs))
+    return doubt(*(recall_difference(*pair).side for pair in [(first, second), *pairs]))
 
 
 def _against_and_for(first: Sample, second: Sample) -> list[tuple[Sample, Sample]]:
@@ -123,8 +121,8 @@ def _against_and_for(first: Sample, second: Sample) -> list[tuple[Sample, Sample
 
 
 def is_resampled(row: Row) -> bool:
-    """Trace as State's rows hold differences with bootstrap intervals, which all must repeat."""
-    return any(f"{name}_low" in row for name in STORED_DIFFERENCES)
+    """Graded replies have bootstrap intervals, which every difference between them must match."""
+    return "replies" in row
 
 
 def _is_bootstrapped(first: Sample, second: Sample) -> bool:
@@ -162,15 +160,21 @@ class CellDifference(NamedTuple):
     p_value: float | None
     clear: bool
     """Whether the difference survives testing all the cells. With one seed, none is tested."""
+    doubt: str = ""
+    """What to say in place of a verdict that failed replies could change."""
+
+    @property
+    def side(self) -> int:
+        return self.clear * (1 if self.first > self.second else -1)
 
 
 def cell_differences(first: Sample, second: Sample) -> list[CellDifference]:
     """A cell is clear only if it stays so, in the same direction, however failed replies count."""
     cells = _tested(first, second)
-    for pair in _against_and_for(first, second):
-        for index, (cell, other) in enumerate(zip(cells, _tested(*pair), strict=True)):
-            if not other.clear or (cell.first > cell.second) != (other.first > other.second):
-                cells[index] = cell._replace(clear=False)
+    extremes = [_tested(*pair) for pair in _against_and_for(first, second)]
+    for index, (least, most) in enumerate(zip(*extremes, strict=True)):
+        if said := doubt(cells[index].side, least.side, most.side):
+            cells[index] = cells[index]._replace(clear=False, doubt=said)
     return cells
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from operator import itemgetter
+from pathlib import PurePath
 from statistics import median_low
 from typing import Any, NamedTuple, TypeVar
 
@@ -132,6 +133,17 @@ class Panel:
     def is_delay_by_interference(self) -> bool:
         """The protocol's own A(Δ, I, B), in which a cell asks about N + I facts."""
         return self.axes.keys() == {"delay", "interference"}
+
+    @cached_property
+    def has_models(self) -> bool:
+        """Whether its series are whole models, as those of `memarch evaluate` are."""
+        rows = (point.rows[0] for series in self.series for point in series.points.values())
+        return all(PurePath(row.get("model") or "").name == row["layer"] for row in rows)
+
+    @property
+    def is_from_file(self) -> bool:
+        """Its seeds would share their problems, so they are never pooled."""
+        return any(word.startswith("records=") for word in self.key.protocol.split())
 
     @property
     def offline(self) -> bool:

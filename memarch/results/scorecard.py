@@ -299,8 +299,9 @@ def rank_notes(columns: Iterable[Column]) -> list[str]:
     columns = [column for column in columns if len(column.ranked) > 1]
     scores = [score for column in columns for score in column.ranked]
     reasons = {column.reference(s.series) for column in columns for s in column.standings} - {""}
+    noun = "model" if all(column.panel.has_models for column in columns) else "layer"
     notes = {
-        "rank: a layer is behind another only if their paired 95% interval excludes zero": scores,
+        f"rank: a {noun} is behind another only if their paired 95% interval excludes zero": scores,
         "a range of ranks, such as 2-3, is a tie": any(s.rank != s.last_rank for s in scores),
         "?: the rank rests on one seed": not all(score.tested for score in scores),
         f"shown for reference, with no rank: {' or '.join(sorted(reasons))}": reasons,

@@ -12,10 +12,12 @@ from scipy import stats
 
 from benchmarks.synthetic_records import main_task_record
 from memarch import Card
+from memarch.cli.compare import _print_cells
 from memarch.report import dashboard
 from memarch.report.axes import BYTES
 from memarch.report.charts import chart
 from memarch.report.styles import usual_styles
+from memarch.report.terminal import Printer
 from memarch.results import extras
 from memarch.results.cards import card_of
 from memarch.results.comparison import compare
@@ -189,13 +191,17 @@ def test_two_layers_get_the_terminals_verdict_and_cells(show, task, a, b, differ
 
 
 @pytest.mark.parametrize("rival", ["cut", "wrong"])
-def test_failed_replies_withhold_the_verdict_and_the_cells_marks(show, rival):
+def test_failed_replies_withhold_the_verdict_and_the_cells_marks(show, rival, capsys):
     (expected,) = compare([PANELS["failing"]], ("whole", rival))
     page, clear = show("failing"), rival == "wrong"
     page.select_option("#second", label=rival)
     assert page.inner_text("#verdict") == expected.verdict
     assert expected.verdict.startswith("whole is better" if clear else "no verdict: failed")
     assert {cell.clear for cell in expected.by_cell} == {clear}
+    assert {row["verdict"] for row in expected.cell_rows()} == {expected.verdict}
+    assert ("failed replies leave no verdict in" in page.text_content("#compare")) != clear
+    _print_cells(Printer(), expected)
+    assert ("? +" in capsys.readouterr().out) != clear
     assert set(values(page, "#difference [data-cell]", "data-clear")) == {"true" if clear else None}
     assert "failed replies leave no verdict between whole and cut" in page.inner_text("#answer")
 

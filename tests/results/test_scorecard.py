@@ -109,7 +109,7 @@ def test_a_stored_difference_over_problems_keeps_its_interval_and_verdict(copies
     records = []
     for layer, own in scores.items():
         made = condition(layer, sum(own) / len(own), problems=len(own))
-        columns = {"episodes": [round(x, 5) for x in own], "state_lead_low": gap.low}
+        columns = {"episodes": [round(x, 5) for x in own], "replies": len(own)}
         records.append(replace(made, rows=[made.rows[0] | columns]))
     column = column_of(records)
     (difference,) = compare(build_panels(records), tuple(scores))

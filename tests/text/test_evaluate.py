@@ -124,3 +124,26 @@ def test_a_result_without_a_temperature_is_not_recorded_as_greedy(run):
     assert [body.get("temperature") for body in run.server.seen] == [0, 0, None, None]
     labels = memarch.load_results(run.out).protocol
     assert sorted("temperature=unsent" in label for label in labels) == [False, True]
+
+
+def test_the_rows_are_called_models_and_no_more_seeds_are_advised(run, capsys):
+    assert run(questions(12)) == run(questions(12), "model.name=big") == 0
+    assert main(["compare", str(run.out), "big", "m"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search("rank +model +score", printed) and "layer" not in printed
+    assert "model & score" in (run.out / "tables.tex").read_text()
+    page = (run.out / "report.html").read_text("utf-8")
+    assert "2 models were tested" in page
+    assert "sweep seed" not in printed and "on more seeds" not in page
+
+
+def test_two_records_show_no_lead(run, unpublished):
+    records = questions(4)[2:]
+    assert run(records) == run(records, "model.name=big") == 0
+    (row,) = memarch.compare(run.out, "big", "m").itertuples()
+    assert row.difference == 1 and row.verdict.startswith("no clear difference")
+
+
+def test_models_whose_names_end_alike_are_told_apart(run, unpublished):
+    assert run(questions(2), "model.name=a/final") == run(questions(2), "model.name=b/final") == 0
+    assert re.search("model=[ab]/final@", memarch.compare(run.out, "final", "final").layer_b[0])

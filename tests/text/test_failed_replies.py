@@ -11,6 +11,7 @@ import pytest
 
 import memarch
 from memarch.cli import main
+from memarch.report.latex import latex_tables
 from memarch.results.leaderboard import leaderboards
 from memarch.results.panels import build_panels
 from memarch.results.records import read_records
@@ -86,6 +87,13 @@ def test_bounds_follow_how_a_condition_combines_its_replies(condition, marks, sc
     assert scores([marks], condition)[:, 0].tolist() == score_least_most
 
 
+def test_an_unjudged_answer_casts_doubt_only_on_the_judges_score():
+    arm, grade = Arm("first", 0), Grade({"m": 0.5, "judge": 0.0}, "Oslo", "unjudged")
+    outcome = {arm: [Attempt([], [grade], None)]}
+    assert _scores(outcome, arm, "m")[:, 0].tolist() == [0.5, 0.5, 0.5]
+    assert _scores(outcome, arm, "judge")[:, 0].tolist() == [0, 0, 1]
+
+
 def losing(body):
     """Two conditions lose the same nine problems: one is cut off, and the other is wrong."""
     number, kind = int(re.search(r"ASK(\d+)", prompt_of(body))[1]), layout(prompt_of(body))
@@ -120,6 +128,8 @@ def test_released_records_keep_their_labels_and_get_no_unearned_verdict(tmp_path
         card.columns for card in scorecards(leaderboards(build_panels(read_records(out))))
     )
     assert column.verdict.text.startswith(f"{EXPLAIN}; first leads reread by +0.750")
+    boards = leaderboards(build_panels(read_records(out)))
+    assert "failed replies leave no verdict between those in bold" in latex_tables(boards)
     with serving(losing) as server:
         file = write(tmp_path / "set.jsonl", questions(12))
         assert command(server, out, file, "conditions=first,reread") == 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from memarch.report.dashboard.guide import guide_of, has_layers
+from memarch.report.dashboard.guide import guide_of, has_layers, noun_of
 from memarch.results.costs import cost_named
 from memarch.results.leaderboard import FLAGS, over_problems_text
 from memarch.results.pairing import too_few_problems
@@ -35,10 +35,6 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _noun(column: Column) -> str:
-    return "layer" if has_layers(column.panel) else "method"
-
-
 def _in_doubt(column: Column) -> bool:
     return column.verdict.text.startswith("no verdict:")
 
@@ -62,7 +58,7 @@ def _headline(column: Column) -> str:
 
 
 def _measured(column: Column) -> str:
-    panel, noun = column.panel, _noun(column)
+    panel, noun = column.panel, noun_of(column.panel)
     own = [score for score in column.scores if score.series.budget == column.budget]
     if not own:
         return "Nothing ran on this task at this budget."
@@ -109,7 +105,7 @@ def _wins(column: Column, budgets: Sequence[Column]) -> list[str]:
     kind, leaders, _, rival = column.verdict
     said = []
     if not column.ranked:
-        said.append(f"No {_noun(column)} has a whole set of scores here.")
+        said.append(f"No {noun_of(column.panel)} has a whole set of scores here.")
     elif kind == "tie":
         values = dict.fromkeys(_value(column, score) for score in (leaders[0], leaders[-1]))
         span = (" and " if len(leaders) == 2 else " down to ").join(values)
@@ -148,7 +144,11 @@ def _sure(column: Column) -> list[str]:
         if flagged and flag not in ("extrapolated", "stand_in"):
             said.append(f"Mind the flag on {_names(flagged)}: {meaning.partition(';')[0]}.")
     if unranked := [s for s in column.scores if not (s.rank or column.reference(s.series))]:
-        who = _names(unranked) if len(unranked) < 3 else _counted(len(unranked), _noun(column))
+        who = (
+            _names(unranked)
+            if len(unranked) < 3
+            else _counted(len(unranked), noun_of(column.panel))
+        )
         said.append(f"Scores are missing for {who}, which the ranking leaves out.")
     return said
 
@@ -169,6 +169,8 @@ def _about_lead(column: Column, best: Score, rival: Score) -> list[str]:
         return [f"{lead.doubt.capitalize()}.", f"{gap}, with failed replies scored as zero."]
     if kind == "untested":
         interval = f", a 95% interval {over}" * (lead.estimate.low is not None)
+        if column.panel.is_from_file:
+            return ["It holds for this file and seed.", f"{gap}{interval}."]
         again = "seed=0,1,2" if holds_bytes(column.panel) else "more seeds"
         advice = f"Another run could differ: run them all on {again} to test the lead."
         return ["Not yet known.", f"{gap}{interval}.", advice]
@@ -219,6 +221,6 @@ def _cost(column: Column) -> list[str]:
         least, most = (
             f"{cost.text(s.costs[name])} ({s.series.label})" for s in (field[0], field[-1])
         )
-        said.append(f"The ranked {_noun(column)}s take from {least} to {most}.")
+        said.append(f"The ranked {noun_of(column.panel)}s take from {least} to {most}.")
     rest = [f"{cost_named(n).text(cheapest.costs[n])} {cost_named(n).title}" for n in names[1:]]
     return [*said, f"{label} has {listed(rest)}."] if rest else said

@@ -14,7 +14,7 @@ function studentTails(t, freedom) {
   return 1 - (odd ? (2 / Math.PI) * (angle + Math.sin(angle) * sum) : Math.sin(angle) * sum);
 }
 
-// For each of the panel's shared cells: {first, second, p, clear}.
+// For each of the panel's shared cells: {first, second, p, clear, doubt}.
 // A cell is clear only if it stays so, in the same direction, however failed replies count.
 function cellDifferences(first, second, seeds) {
   const at = (series, end) => ({
@@ -23,10 +23,10 @@ function cellDifferences(first, second, seeds) {
   });
   const others = [0, 1].map((end) => testedCells(at(first, end), at(second, 1 - end), seeds));
   const side = (cell) => (cell.clear ? Math.sign(cell.first - cell.second) : 0);
-  return testedCells(first, second, seeds).map((cell, i) => ({
-    ...cell,
-    clear: cell.clear && others.every((other) => side(other[i]) === side(cell)),
-  }));
+  return testedCells(first, second, seeds).map((cell, i) => {
+    const doubt = others.some((other) => side(other[i]) !== side(cell));
+    return { ...cell, clear: cell.clear && !doubt, doubt };
+  });
 }
 
 function testedCells(first, second, seeds) {

@@ -179,12 +179,16 @@ function differenceMap(lead, a, b, room) {
     return { value: gap(own), text, hint, strong: own.clear };
   };
   const won = (sign) => cells.filter((each) => each.clear && Math.sign(gap(each)) === sign).length;
-  const subtitle =
+  const doubtful = cells.filter((each) => each.doubt).length;
+  const found =
     lead.seeds.length < 2
       ? "With one seed, no cell can be tested."
       : won(1) + won(-1)
         ? `Of ${cells.length} cells, ${a.label} is clearly ahead in ${won(1)} and ${b.label} in ${won(-1)}.`
         : `With ${lead.seeds.length} seeds, none of the ${cells.length} cells shows a clear difference on its own.`;
+  const subtitle = doubtful
+    ? `Of ${cells.length} cells, failed replies leave no verdict in ${doubtful}; A is clearly ahead in ${won(1)} and B in ${won(-1)}.`
+    : found;
   const caption =
     "An outlined cell differs clearly, allowing for the number of cells: on average at most 5% of the outlines are false. Few seeds find only large differences.";
   const about = {

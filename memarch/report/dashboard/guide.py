@@ -115,6 +115,10 @@ def has_layers(panel: Panel) -> bool:
     return panel.key.format in FORMATS
 
 
+def noun_of(panel: Panel) -> str:
+    return "layer" if has_layers(panel) else "model" if panel.has_models else "method"
+
+
 def terms_of(panel: Panel) -> str:
     """What the words of its title mean."""
     words = panel.key.update, panel.key.format

@@ -8,7 +8,7 @@ from typing import Any
 from memarch.report.axes import axis_title, held_cell
 from memarch.report.charts import NO_BUDGET, STAND_IN, SYMBOLS, series_name
 from memarch.report.dashboard.chart_data import chart_data
-from memarch.report.dashboard.guide import DIAGNOSTICS, MEASURES, guide_of, has_layers, terms_of
+from memarch.report.dashboard.guide import DIAGNOSTICS, MEASURES, guide_of, noun_of, terms_of
 from memarch.report.styles import PALE, PALETTE, Styles
 from memarch.results.costs import cost_named
 from memarch.results.extras import merged
@@ -44,7 +44,7 @@ def panel_data(
         "title": panel.title,
         "task": panel.key.task,
         "sized": sized,
-        "noun": "layer" if has_layers(panel) else "method",
+        "noun": noun_of(panel),
         "scoreTitle": score_title(panel),
         "chance": chances[0] if len(set(chances)) == 1 else None,
         "resampled": any(is_resampled(row) for point in points for row in point.scored),

@@ -144,7 +144,8 @@ class EvaluateJob(Job):
     def _outlines(self, suite: Suite) -> Iterator[Record]:
         """Models that met the same records are ranked together."""
         model, (problem, defaults) = self._unplaced.asker.model, self._problem(suite)
-        method = {"model": named(model), "model.context": model.context, "limits": suite.limits}
+        whole = str(Path(model.name).parent / named(model))  # tells a/final from b/final
+        method = {"model": whole, "model.context": model.context, "limits": suite.limits}
         name = Path(model.name).name or model.name
         yield self._outline(suite, name, [{}], problem, defaults | method, method=method)
 

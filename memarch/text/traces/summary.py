@@ -122,10 +122,11 @@ def summarise_condition(outcome: Outcome, arm: Arm, metrics: list[str], chars: i
 
 def _scores(outcome: Outcome, arm: Arm, metric: str) -> NDArray[np.float64]:
     """`[3, problems]`: the scores, then the least and the most that failed replies allow."""
+    harmless = (None,) if metric == JUDGE else (None, UNJUDGED)
 
     def of(attempt: Attempt) -> NDArray[np.float64]:
         scores = np.array([own.scores[metric] for own in attempt.grades])
-        failed = np.array([own.failure is not None for own in attempt.grades])
+        failed = np.array([own.failure not in harmless for own in attempt.grades])
         if arm.condition == "majority":  # one abstention can turn the vote either way
             scores, failed = scores[-1:], np.array([failed.any()])
         three = np.array([scores, np.where(failed, 0, scores), np.where(failed, 1, scores)])
@@ -139,7 +140,7 @@ def _difference(a: NDArray[np.float64], b: NDArray[np.float64]) -> tuple[Estimat
     scored, in_doubt = paired_over_problems(a_scores, b_scores), ""
     if (a_low, b_low) != (a_high, b_high) and len(a_scores) >= FEW_PROBLEMS:
         least, most = paired_over_problems(a_low, b_high), paired_over_problems(a_high, b_low)
-        in_doubt = doubt(scored, least, most)
+        in_doubt = doubt(scored.side, least.side, most.side)
     return scored, in_doubt or verdict(scored, len(a_scores))
 
 
