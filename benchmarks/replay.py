@@ -63,7 +63,7 @@ class TapeRecorder(Recorder):
     def __init__(self) -> None:
         pass
 
-    def rehearse(self, step: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+    def rehearse(self, step: Callable[[], Tensor]) -> tuple[Tensor, str | None]:
         tape, tolist = Tape(), Tensor.tolist
 
         def listed(tensor: Tensor) -> Any:  # on a CPU this is no op that the tape could see
@@ -71,7 +71,7 @@ class TapeRecorder(Recorder):
             return tolist(tensor)
 
         with tape, mock.patch.object(Tensor, "tolist", listed):
-            return step(), bool(tape.waits)
+            return step(), next(map(str, tape.waits), None)
 
     def capture(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         with Tape() as tape:

@@ -82,7 +82,7 @@ def test_a_rehearsal_goes_through_every_stage(bare_python, tmp_path):
     done = run(ROOT / "scripts/gpu-check", *options, cwd=tmp_path, PYTHON=str(bare_python))
     assert done.returncode == 0, done.stdout + done.stderr
     page = (tmp_path / "results/gpu-check.md").read_text("utf-8")
-    assert page in done.stdout and "0 failed, 0 skipped, 0 unfinished" in page
+    assert page in done.stdout and "0 failed, 1 skipped, 0 unfinished" in page
     for kernel in ("experts", "recurrence_triton", "scan", "softmax", "topk", "ttt"):
         assert f"test_{kernel}.py | 1 |" in page
     assert all(re.search(rf"\| {layer} \|.*\| ok \|", page) for layer in jobs.LAYERS)
@@ -123,6 +123,36 @@ def test_a_stage_goes_on_past_a_failure_a_crash_and_a_hang(tmp_path):
     assert not found
 
 
+def test_an_item_that_time_cuts_off_is_told_from_one_that_never_began(tmp_path):
+    script = (
+        "import pathlib, sys, time; from benchmarks.gpu_check.worker import Ledger, work\n"
+        "work(Ledger(pathlib.Path(sys.argv[1])), {'hangs': lambda: time.sleep(600), 'next': dict})"
+    )
+    command = [sys.executable, "-c", script, folder := tmp_path / "ledger"]
+    stage = Stage(command, Ledger(folder), 1, 600, {"PYTHONPATH": str(ROOT)})
+    stage.start()
+    while stage.running and not any(folder.glob("*.claim")):
+        time.sleep(0.05)
+        stage.tend()
+    stage.stop()
+    assert [("age" in r, r["status"]) for r in stage.results().values()] == [
+        (True, "unfinished"),
+        (False, "unfinished"),
+    ]
+
+
+def test_a_job_tells_why_its_steps_were_not_replayed(monkeypatch):
+    def run_job(setup, device):
+        for _ in range(2):
+            jobs.graphs.log.info("it waits")
+        return jobs.Outcome()
+
+    monkeypatch.setattr(jobs, "run_job", run_job)
+    monkeypatch.setattr(jobs, "_warm_up", lambda *_: 0)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    assert jobs.timed_job("gla", 0, "cpu", "tiny")["why_eager"] == "it waits"
+
+
 def test_a_worker_that_cannot_start_is_reported_and_not_started_again(tmp_path):
     [result] = finished(["-c", "import no_such_module"], tmp_path / "ledger").values()
     assert result["status"] == "failed" and "no_such_module" in result["detail"]
@@ -145,7 +175,7 @@ def test_the_verdict_and_the_ratios():
     ok, job = {"status": "ok"}, {"status": "ok", "statuses": "ok", "accuracy": 0.9}
     report = Report(
         machine={"card": "A card", "versions": ""},
-        tests={"a.py::a": ok, "a.py::b": {"status": "unfinished"}},
+        tests={"a.py::a": ok, "a.py::b": {"status": "unfinished", "age": 90.0}},
         gpu_jobs={"gla": job},
         cpu_jobs={"gla": job | {"accuracy": 0.85, "seconds": 20.0}},
         seeds={"gla seed=0": ok | {"span": [0, 3]}, "gla seed=1": ok | {"span": [1, 4]}},
@@ -158,10 +188,14 @@ def test_the_verdict_and_the_ratios():
         workers=2,
     )
     page = report.markdown("")
-    assert report.verdict == "PASSED: 7 ok, 0 failed, 0 skipped, 1 unfinished"
+    assert report.verdict == "INCOMPLETE: 7 ok, 0 failed, 0 skipped, 1 unfinished"
+    assert "- a.py::b, after 90 s" in page
+    report = replace(report, tests={"a.py::a": ok})
+    assert report.passed and report.verdict.startswith("PASSED")
     assert "Jobs an hour: 1,800, from 2 seeds of gla; 10 times one CPU core's 180." in page
     assert "| call | forward | 2 | FLA | 3 | 1.5 |" in page and "FLA are not timed: it hung" in page
     assert replace(report, seeds={}).verdict.startswith("INCOMPLETE")
-    for change in {"accuracy": 0.7}, {"statuses": "diverged"}, {"status": "failed", "detail": "x"}:
+    failed, eager = {"status": "failed", "detail": "x"}, {"why_eager": "it waits"}
+    for change in {"accuracy": 0.7}, {"statuses": "diverged"}, failed, eager:
         worse = replace(report, gpu_jobs={"gla": job | change})
         assert not worse.passed and "## Failures" in worse.markdown("")

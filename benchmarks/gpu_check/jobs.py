@@ -1,9 +1,13 @@
 """One default job of each family, through its JobSpec."""
 
+import contextlib
+import io
+import logging
 import statistics
 import time
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +19,7 @@ from benchmarks.gpu_check.worker import work
 from memarch.layers.registry import layer_class
 from memarch.sweep.job import JobSpec
 from memarch.sweep.machine import tune_process
+from memarch.training import graphs
 from memarch.training.runner import Outcome, run_job
 
 LAYERS = (
@@ -49,7 +54,8 @@ def timed_job(layer: str, seed: int, device: str, size: str) -> Result:
         warnings.filterwarnings("error", ".*auto skips triton")
         warm_up_seconds = _warm_up(layer, device, size)
         began, cpu_began = time.time(), time.process_time()
-        outcome = _run(settings, device)
+        with _logged(graphs.log) as why_eager:
+            outcome = _run(settings, device)
         ended, cpu_ended = time.time(), time.process_time()
     counts = Counter[str]()
     for training in outcome.trainings:  # an offline layer has one for each size of table
@@ -63,8 +69,21 @@ def timed_job(layer: str, seed: int, device: str, size: str) -> Result:
         "seconds": ended - began if device == "cuda" else cpu_ended - cpu_began,
         "warm_up_seconds": warm_up_seconds,
         "span": [began, ended],
+        "why_eager": "\n".join(dict.fromkeys(why_eager.getvalue().splitlines())),
         **counts,
     }
+
+
+@contextlib.contextmanager
+def _logged(log: logging.Logger) -> Iterator[io.StringIO]:
+    level, handler = log.level, logging.StreamHandler(text := io.StringIO())
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield text
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 @cache

@@ -38,6 +38,8 @@ class Report:
         found = {name: r["detail"] for name, r in results if r["status"] == "failed"}
         on_cpu = _ok(self.cpu_jobs)
         for layer, gpu in _ok(self.gpu_jobs).items():
+            if gpu.get("why_eager"):
+                found[f"{layer}'s replays"] = gpu["why_eager"]
             if not (cpu := on_cpu.get(layer)):
                 continue
             if gpu["statuses"] != cpu["statuses"]:
@@ -48,7 +50,9 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not self.failures and all(map(_ok, self._stages))
+        """An unfinished item may have hung, so it allows no pass."""
+        statuses = {result["status"] for stage in self._stages for result in stage.values()}
+        return not self.failures and "unfinished" not in statuses and all(map(_ok, self._stages))
 
     @property
     def verdict(self) -> str:
@@ -62,7 +66,7 @@ class Report:
     def markdown(self, progress: str) -> str:
         card = self.machine["card"] or "A rehearsal with no GPU; its times mean nothing"
         lines = ["# gpu-check", "", f"**{self.verdict}.** {progress}", ""]
-        lines += [f"{card}. {self.machine['versions']}.", *self._failures()]
+        lines += [f"{card}. {self.machine['versions']}.", *self._failures(), *self._cut_off()]
         return "\n".join([*lines, *self._tests(), *self._jobs(), *self._timings()]) + "\n"
 
     def _failures(self) -> list[str]:
@@ -71,6 +75,11 @@ class Report:
             kept = detail.strip().splitlines()[-(TRACEBACK_LINES if place < TRACEBACKS else 1) :]
             lines += ["", f"{name}:", "", *(f"    {line[:200]}" for line in kept)]
         return lines
+
+    def _cut_off(self) -> list[str]:
+        results = (item for stage in self._stages for item in stage.items())
+        lines = [f"- {name}, after {r['age']:.0f} s" for name, r in results if "age" in r]
+        return ["", "## Running when time ran out", "", *lines] if lines else []
 
     def _tests(self) -> list[str]:
         files, statuses = dict[str, Counter[str]](), ("ok", "failed", "skipped", "unfinished")

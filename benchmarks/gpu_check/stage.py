@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.gpu_check.ledger import Ledger, Result
+from benchmarks.gpu_check.ledger import UNFINISHED, Ledger, Result
 
 DYING_SECONDS = 2
 """A process that is stuck in the driver may never end, even when killed."""
@@ -34,8 +34,7 @@ class Stage:
 
     def tend(self) -> None:
         for process, log in list(self.running.items()):
-            code, claims = process.poll(), self.ledger.claims_of(process.pid)
-            held = {n: age for n, age in claims.items() if self.ledger.result(n) is None}
+            code, held = process.poll(), self._held_by(process)
             if code is None and max(held.values(), default=0) <= self.item_seconds:
                 continue
             self._end(process)
@@ -45,7 +44,7 @@ class Stage:
             failure = {"status": "failed", "detail": f"{output}\n{cause}".strip()}
             for index in held:
                 self.ledger.finish(index, failure)
-            if code and not claims:  # another would fail to start in the same way
+            if code and not self.ledger.claims_of(process.pid):  # another would fail alike
                 self.lost["starting a worker"] = failure
             elif code or held:
                 self._add_worker()
@@ -53,9 +52,15 @@ class Stage:
     def stop(self) -> None:
         for process in list(self.running):
             self._end(process)
+            for index, age in self._held_by(process).items():
+                self.ledger.finish(index, UNFINISHED | {"age": age})
 
     def results(self) -> dict[str, Result]:
         return self.ledger.results() | self.lost
+
+    def _held_by(self, process: subprocess.Popen[bytes]) -> dict[int, float]:
+        claims = self.ledger.claims_of(process.pid)
+        return {index: age for index, age in claims.items() if self.ledger.result(index) is None}
 
     def _add_worker(self) -> None:
         environment = {**os.environ, **self.environment}

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
@@ -151,8 +152,15 @@ class Core:
                 if _is_out_of_memory(fault):
                     raise  # says nothing about the kernel, and must not change later choices
                 _require_live_device(f"the parity check of {self.name} on {backend}")
-                self._verdicts[key] = fault
+                self._verdicts[key] = _without_frames(fault)
         return self._verdicts[key]
+
+
+def _without_frames(fault: Exception) -> Exception:
+    """A verdict lasts for the process, and its frames would keep the caller's tensors and model."""
+    fault.add_note("".join(traceback.format_exception(fault)))
+    fault.__cause__ = fault.__context__ = None
+    return fault.with_traceback(None)
 
 
 def _is_out_of_memory(fault: Exception) -> bool:

@@ -148,8 +148,10 @@ def _announce(jobs: list[Job], launcher: Launcher, labels: dict[Job, str]) -> No
 
     if jobs := [job for job in jobs if job.forecast_key is not None]:
         found = _once_each(jobs, lambda job: job.forecast_key, call, launcher)
-        measured = (each.per_gpu for each in found.values() if isinstance(each, Forecast))
-        launcher.widen(jobs, min(measured, default=1))
+        # A job that could not be measured may have run out of memory. A status trains nothing.
+        training = (each for each in found.values() if not isinstance(each, str))
+        room = (each.per_gpu if isinstance(each, Forecast) else 1 for each in training)
+        launcher.widen(jobs, min(room, default=1))
         announce(found, labels, workers=max(1, launcher.most))
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter, UserDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ TRIALS = 3
 """A shape's first steps may wait only to compile and check kernels. After these it stays eager."""
 MOST_GRAPHS = 64
 """A task from outside may draw a new shape at every step."""
+WAIT_WARNING = "called a synchronizing CUDA operation"
 
 log = logging.getLogger(__name__)
 
@@ -34,38 +35,67 @@ log = logging.getLogger(__name__)
 class Recorder:
     """All that is particular to CUDA. Its graphs share one memory pool."""
 
-    def __init__(self) -> None:
-        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    def __init__(self, device: torch.device) -> None:
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
-    def rehearse(self, step: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-        """Run the step on the stream that will capture it, and tell whether the host waited."""
-        mode = torch.cuda.get_sync_debug_mode()
-        with self._own_stream(), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+    def rehearse(self, step: Callable[[], Tensor]) -> tuple[Tensor, str | None]:
+        """Run the step on the stream that will capture it, and tell where the host first waited."""
+        mode, waits = torch.cuda.get_sync_debug_mode(), []
+        with self._own_stream(), warnings.catch_warnings():
+            show = warnings.showwarning
+
+            def sort(message: Any, category: Any, file: str, line: int, *rest: Any) -> None:
+                if WAIT_WARNING in str(message):
+                    waits.append(f"{file}:{line}")
+                else:  # such as that a kernel failed its parity check, which is said only once
+                    show(message, category, file, line, *rest)
+
+            warnings.showwarning = sort  # type: ignore[assignment]
+            warnings.filterwarnings("always", f".*{WAIT_WARNING}")
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 loss = step()
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        return loss, any("called a synchronizing" in str(each.message) for each in caught)
+        return loss, next(iter(waits), None)
 
     def capture(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        """Nothing runs. Each replay leaves its loss in the tensor that is returned."""
+        """Nothing runs. Each replay leaves its loss in the tensor that is returned.
+
+        If it raises, no earlier graph may be replayed: PyTorch frees the cuBLAS workspace that
+        they share along with any one of them.
+        """
         graph = torch.cuda.CUDAGraph()
-        with self._own_stream(), torch.cuda.graph(graph, self.pool, self.stream):
-            loss = step()
-        return graph.replay, loss
+        try:
+            with self._own_stream(), torch.cuda.graph(graph, self.pool, self.stream):
+                return graph.replay, step()
+        except Exception:
+            graph.reset()
+            self._end_broken_capture()
+            raise
+
+    def _end_broken_capture(self) -> None:
+        """When CUDA aborts a capture, PyTorch's allocator and generator take it to be going on."""
+        device = self.stream.device
+        with contextlib.suppress(RuntimeError):  # the allocator knows already
+            torch._C._cuda_endAllocateToPool(device.index, self.pool)
+            torch._C._cuda_releasePool(device.index, self.pool)
+        # Only a capture that ends well frees the generator, which until then refuses every draw.
+        with self._own_stream(), torch.cuda.graph(torch.cuda.CUDAGraph(), None, self.stream):
+            torch.zeros((), device=device)
 
     @contextlib.contextmanager
     def _own_stream(self) -> Iterator[None]:
-        self.stream.wait_stream(torch.cuda.current_stream())
+        usual = torch.cuda.current_stream(self.stream.device)
+        self.stream.wait_stream(usual)
         with torch.cuda.stream(self.stream):
             yield
-        torch.cuda.current_stream().wait_stream(self.stream)
+        usual.wait_stream(self.stream)
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
-    return Recorder() if device.type == "cuda" else None
+    return Recorder(device) if device.type == "cuda" else None
 
 
 class Graph(NamedTuple):
@@ -98,7 +128,7 @@ class GraphedStepper(Stepper):
         self.room = MOST_GRAPHS
         self.attributes = _attributes(model)
         self.outdated: list[Graph] = []
-        """Kept, since a memory pool cannot be used again once its last graph is gone."""
+        """Kept, since later graphs share their memory pool and their cuBLAS workspace."""
 
     def begin(self) -> None:
         super().begin()
@@ -125,9 +155,17 @@ class GraphedStepper(Stepper):
     def _rehearse(self, shape: Hashable, episode: Episode) -> Tensor:
         self._model_changed()
         before, notes = _host_generators(), _WatchedNotes(episode.notes)
-        loss, waited = self.recorder.rehearse(lambda: self.update(replace(episode, notes=notes)))
-        if not (self._model_changed() or waited or notes.used or _host_generators() != before):
+        loss, wait = self.recorder.rehearse(lambda: self.update(replace(episode, notes=notes)))
+        found = {
+            "changes an attribute of the model": self._model_changed(),
+            f"waits for the GPU at {wait}": wait,
+            "reads the episode's notes": notes.used,
+            "draws a random number on the host": _host_generators() != before,
+        }
+        if not (obstacles := [what for what, happened in found.items() if happened]):
             self._capture(shape, episode)
+        elif self.trials[shape] == TRIALS:
+            log.info("a step stays eager, since it %s", " and ".join(obstacles))
         return loss
 
     def _model_changed(self) -> bool:
@@ -150,8 +188,11 @@ class GraphedStepper(Stepper):
 
         try:
             self.graphs[shape] = Graph(*self.recorder.capture(step), inputs, reads.found)
-        except RuntimeError as error:
-            log.warning("a step cannot be captured (%s), so it runs eagerly", first_line(error))
+        except Exception as error:  # the same step has just run eagerly
+            # Ending a broken capture raises too, and says only that something went before.
+            cause = first_line(error.__context__ or error)
+            log.warning("a step cannot be captured (%s), so training runs eagerly", cause)
+            self.graphs.clear()
             self.room = 0
             return
         self.counts["captures"] += 1
@@ -186,10 +227,15 @@ class _Reads(TorchDispatchMode):
         return result
 
     def _new(self, values: object) -> list[Tensor]:
-        dense = (t for t in tree_leaves(values) if isinstance(t, Tensor) and not t.is_sparse)
+        dense = filter(_is_dense, tree_leaves(values))
         new = [t for t in dense if t.untyped_storage().data_ptr() not in self.known]
         self.known.update(t.untyped_storage().data_ptr() for t in new)
         return new
+
+
+def _is_dense(value: object) -> TypeGuard[Tensor]:
+    """Other tensors have no address."""
+    return isinstance(value, Tensor) and value.layout == torch.strided
 
 
 def _host_generators() -> list[list[float]]:
@@ -203,7 +249,7 @@ def _attributes(model: Backbone) -> list[object]:
 
 
 def _mark(value: object, device: torch.device) -> object:
-    if isinstance(value, Tensor):
+    if _is_dense(value):
         return value.data_ptr(), 0 if value.device == device else value._version
     if isinstance(value, random.Random):
         return value.getstate()

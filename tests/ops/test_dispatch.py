@@ -1,4 +1,5 @@
 import logging
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -125,6 +126,19 @@ def test_auto_takes_the_first_that_passes_and_says_which(caplog):
     assert run("auto", "right") == {"triton"}
     assert run("auto", "declines") == {"numba"}
     assert "skips triton on cpu: too wide" in caplog.text and "runs numba" in caplog.text
+
+
+def test_a_verdict_keeps_its_traceback_and_nothing_of_its_caller():
+    def caller():
+        model = torch.nn.Identity()
+        run("auto", core)
+        return weakref.ref(model)
+
+    core = core_with("declines")
+    assert caller()() is None
+    with pytest.raises(BackendError) as refusal:
+        run("triton", core)
+    assert "in declines" in refusal.value.__cause__.__notes__[0]
 
 
 def test_a_named_backend_runs_or_raises():

@@ -49,13 +49,16 @@ def test_a_launcher_widens_unless_its_workers_were_counted_by_the_user(two_gpus)
 
 def test_the_largest_job_of_a_sweep_decides_how_many_share_a_gpu(run, monkeypatch):
     def measured(setup, device):
+        if setup.budget > 512:
+            raise torch.OutOfMemoryError
         return forecast.Forecast(1, 1, 1, per_gpu=2048 // setup.budget)
 
     widened = []
     monkeypatch.setattr("memarch.sweep.kinds.layer.forecast", measured)
     monkeypatch.setattr(Launcher, "widen", lambda self, jobs, per_gpu: widened.append(per_gpu))
     assert run("-m", "budget=256,512").code == 0
-    assert widened == [4]
+    run("-m", "budget=256,1024", "seed=1")
+    assert widened == [4, 1]
 
 
 def test_jobs_for_a_gpu_are_counted_from_their_peak_and_a_growing_state(monkeypatch):

@@ -1,14 +1,16 @@
 """Replayed steps. Without a GPU, a tape of PyTorch's ops stands in for each CUDA graph."""
 
+import contextlib
 import random
+import warnings
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-import memarch
 from benchmarks.replay import TapeRecorder, taped
 from memarch.layers.registry import BUILT_IN, default_size, layer_class
 from memarch.tasks import registry
@@ -16,28 +18,16 @@ from memarch.tasks.episode import Draw
 from memarch.tasks.forgetting import Forgetting
 from memarch.tasks.recall import Recall
 from memarch.training import graphs
-from memarch.training.trainer import train
+from tests.training import replays
 from tests.training.jobs import CPU, job
+from tests.training.replays import ONE_SHAPE, QUICK, Scaled
 
-ONE_SHAPE = Recall(train_delay=0, train_interference=0, phases=1)
 FEW_SHAPES = Forgetting(train_delay=4, train_interference=2, queries=4)
-QUICK = "attention sliding_window linear_attention mamba2 gated_deltanet ttt_linear knn moe"
-TINY = {"batch": 2, "ramp": False}
 
 
-def both_ways(layer, task=ONE_SHAPE, steps=6, size=8, device=CPU, **settings):
-    """The counts of a graphed run, whose weights must equal those of an eager one."""
-    weights = []
-    for graphed in (False, True):
-        plan = job(layer, task, steps, train=TINY | {"cuda_graph": graphed}, **settings)
-        model = plan.build_model(size, {}, "torch" if device == CPU else "auto")
-        with taped() if device == CPU else torch.enable_grad():
-            run = train(model, plan, next(iter(plan.cells_by_task())), 0.01, device)
-        assert not run.diverged
-        weights.append(model.state_dict())
-    exact = {"rtol": 0, "atol": 0} if device == CPU else {"rtol": 1e-2, "atol": 1e-3}
-    torch.testing.assert_close(*weights, **exact)
-    return run.graphs
+def both_ways(*args, **kwargs):
+    with taped():
+        return replays.both_ways(*args, **kwargs)
 
 
 @pytest.fixture(autouse=True)
@@ -60,27 +50,6 @@ def test_no_layer_trains_otherwise_for_being_captured(name):
     layer = layer_class(name)
     task = Recall(train_delay=0, train_interference=0, phases=1, facts=40)
     both_ways(name, task, 4, default_size(layer), format=layer.card.formats[0])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", QUICK.split())
-def test_a_cuda_graph_trains_as_eager_steps_do(name):
-    assert both_ways(name, steps=12, size=16, device=torch.device("cuda"))["replays"] >= 9
-
-
-class Scaled(memarch.Memory):
-    def __init__(self, d_model, size):
-        super().__init__(d_model, size)
-        self.mix = torch.nn.Linear(d_model, d_model)
-        self.calls, self.history = 0, []
-        self.register_buffer("mean", torch.ones(()))
-
-    def forward(self, x, state=None):
-        held = self.mix(x).cumsum(1) + (0 if state is None else state[:, None])
-        return held + x * (self.gain(x) if self.training else 1), held[:, -1]
-
-    def gain(self, x):
-        return self.mean.lerp_(x.detach().abs().mean(), 0.5).clone()
 
 
 def counting(self, x):
@@ -115,9 +84,20 @@ def test_a_buffer_that_changes_in_place_is_replayed():
 
 
 @pytest.mark.parametrize("kind", HOST_WORK)
-def test_a_step_that_needs_its_python_stays_eager(kind):
+def test_a_step_that_needs_its_python_stays_eager_and_says_why(kind, caplog):
+    caplog.set_level("INFO", graphs.log.name)
     layer = type("Restless", (Scaled,), {"gain": HOST_WORK[kind]})
     assert both_ways(layer) == {"captures": 0, "replays": 0}
+    assert caplog.text.count("stays eager, since it") == 1
+
+
+def test_a_sparse_buffer_is_no_obstacle():
+    class Sparse(Scaled):
+        def __init__(self, d_model, size):
+            super().__init__(d_model, size)
+            self.register_buffer("links", torch.eye(3).to_sparse(), persistent=False)
+
+    assert both_ways(Sparse)["replays"] == 5
 
 
 def test_a_loss_that_reads_the_notes_stays_eager():
@@ -159,13 +139,62 @@ def test_a_graph_keeps_what_it_reads_from_a_cache():
     assert any(tensor is table(7) for tensor in graph.read)
 
 
-def test_a_failed_capture_leaves_training_eager(monkeypatch, caplog):
-    def refuse(self, step):
-        raise RuntimeError("operation not permitted when stream is capturing")
+@pytest.mark.parametrize("kind", [RuntimeError, AssertionError])
+def test_after_a_failed_capture_no_graph_is_replayed(kind, monkeypatch, caplog):
+    replayed, captures, capture = [], [], TapeRecorder.capture
 
-    monkeypatch.setattr(TapeRecorder, "capture", refuse)
-    assert both_ways(Scaled) == {"captures": 0, "replays": 0}
-    assert caplog.text.count("runs eagerly") == 1
+    def refuse_the_third(self, step):
+        captures.append(len(replayed))
+        if len(captures) == 3:
+            raise kind("operation not permitted when stream is capturing")
+        replay, loss = capture(self, step)
+        return lambda: replayed.append(replay()), loss
+
+    monkeypatch.setattr(TapeRecorder, "capture", refuse_the_third)
+    assert both_ways(Scaled, FEW_SHAPES, 16) == {"captures": 2, "replays": captures[2]}
+    assert len(captures) == 3 and caplog.text.count("runs eagerly") == 1
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """The real one, over a made-up torch.cuda."""
+    for name in ["CUDAGraph", "graph_pool_handle", "stream", "current_stream", "Stream", "graph"]:
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    for name in "get_sync_debug_mode", "set_sync_debug_mode":
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    for name in "_cuda_endAllocateToPool", "_cuda_releasePool":
+        monkeypatch.setattr(torch._C, name, mock.Mock(), raising=False)
+    torch.cuda.Stream.return_value.device = CPU
+    return graphs.Recorder(CPU)
+
+
+def test_a_rehearsal_notes_a_wait_and_lets_other_warnings_through(recorder):
+    def step():
+        warnings.warn("called a synchronizing CUDA operation (Triggered internally)", stacklevel=1)
+        warnings.warn("auto skips triton", RuntimeWarning, stacklevel=1)
+
+    with pytest.warns(RuntimeWarning, match="auto skips") as shown:
+        assert recorder.rehearse(step)[1].startswith(f"{__file__}:")
+    assert len(shown) == 1 and recorder.rehearse(lambda: 1) == (1, None)
+    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
+        recorder.rehearse(step)
+
+
+def test_a_capture_that_cuda_aborts_is_ended_for_the_allocator_and_the_generator(recorder):
+    ended = []
+
+    @contextlib.contextmanager
+    def graph(graph, pool, stream):
+        yield
+        if pool is recorder.pool:
+            raise RuntimeError("operation failed due to a previous error during capture")
+        ended.append(graph)
+
+    torch.cuda.graph.side_effect = graph
+    with pytest.raises(RuntimeError, match="previous error"):
+        recorder.capture(lambda: 1)
+    torch._C._cuda_endAllocateToPool.assert_called_once_with(None, recorder.pool)
+    assert ended
 
 
 def shapes_of(task, count):
