@@ -3,24 +3,29 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from memarch.results.failures import at_extreme, doubt, failed_replies
 from memarch.results.panels import Row, at_chance
 from memarch.results.statistics import (
+    FEW_PROBLEMS,
     Estimate,
     cell_p_values,
-    difference_by_seed,
     discoveries,
     have_spread,
     paired_difference,
+    paired_over_problems,
     student,
+    unpaired_difference,
 )
 from memarch.tasks import headlines
+
+STORED_DIFFERENCES = ("minus_first", "state_lead")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +64,20 @@ class Sample:
             return {}
         return {seed: np.mean(own, axis=0) for seed, own in scores.items()}
 
+    @cached_property
+    def has_failures(self) -> bool:
+        return any(failed_replies(row) for rows in self.rows.values() for row in rows)
+
+    @cached_property
+    def extremes(self) -> list["Sample"]:
+        """With the lowest scores that its failed replies allow, and with the highest."""
+        return [
+            Sample(
+                {seed: [at_extreme(row, highest) for row in own] for seed, own in self.rows.items()}
+            )
+            for highest in (False, True)
+        ]
+
     def draw(self, seed: int) -> tuple[object, ...]:
         """What must be equal for a seed to have given two layers the same episodes."""
         first = self.rows[seed][0]
@@ -80,11 +99,52 @@ def recall_difference(first: Sample, second: Sample) -> Estimate:
         return student(gaps).within(-1, 1)
     if not (first.episodes and second.episodes):
         return Estimate(fmean(gaps))
+    if _is_bootstrapped(first, second):
+        return _resampled(*(tuple(side.episodes[seeds[0]]) for side in (first, second)))
     a, b = ([side.episodes[seed] for seed in seeds] for side in (first, second))
     alike = all(first.draw(seed) == second.draw(seed) for seed in seeds)
     if alike and len(set(map(len, a))) == 1:
         return paired_difference(np.array(a) - np.array(b))
-    return difference_by_seed(a, b)
+    return unpaired_difference(np.concatenate(a), np.concatenate(b))
+
+
+def failure_doubt(first: Sample, second: Sample) -> str:
+    """What to say in place of a verdict that failed replies could change, or else nothing."""
+    if not (pairs := _against_and_for(first, second)) or not shared_seeds(first, second):
+        return ""
+    return doubt(recall_difference(first, second), *(recall_difference(*pair) for pair in pairs))
+
+
+def _against_and_for(first: Sample, second: Sample) -> list[tuple[Sample, Sample]]:
+    """The pair with failed replies counted against `first`, then for it. Empty if none failed."""
+    if not (first.has_failures or second.has_failures):
+        return []
+    return list(zip(first.extremes, reversed(second.extremes), strict=True))
+
+
+def is_resampled(row: Row) -> bool:
+    """Trace as State's rows hold differences with bootstrap intervals, which all must repeat."""
+    return any(f"{name}_low" in row for name in STORED_DIFFERENCES)
+
+
+def _is_bootstrapped(first: Sample, second: Sample) -> bool:
+    seeds = shared_seeds(first, second)
+    if len(seeds) != 1 or not (first.episodes and second.episodes):
+        return False
+    stored = any(is_resampled(row) for side in (first, second) for row in side.rows[seeds[0]])
+    return stored and first.draw(seeds[0]) == second.draw(seeds[0])
+
+
+def too_few_problems(first: Sample, second: Sample) -> bool:
+    """Whether their difference's interval is too narrow to show a lead."""
+    return _is_bootstrapped(first, second) and min(first.queries) < FEW_PROBLEMS
+
+
+@lru_cache(maxsize=1024)
+def _resampled(first: tuple[float, ...], second: tuple[float, ...]) -> Estimate:
+    # Scores are stored to five decimals, so thirds that cancel would leave an end above zero.
+    mean, *ends = paired_over_problems(first, second)
+    return Estimate(mean, *(end if end is None or abs(end) > 1e-5 else 0.0 for end in ends))
 
 
 def capacity_difference(first: Sample, second: Sample) -> Estimate:
@@ -105,6 +165,16 @@ class CellDifference(NamedTuple):
 
 
 def cell_differences(first: Sample, second: Sample) -> list[CellDifference]:
+    """A cell is clear only if it stays so, in the same direction, however failed replies count."""
+    cells = _tested(first, second)
+    for pair in _against_and_for(first, second):
+        for index, (cell, other) in enumerate(zip(cells, _tested(*pair), strict=True)):
+            if not other.clear or (cell.first > cell.second) != (other.first > other.second):
+                cells[index] = cell._replace(clear=False)
+    return cells
+
+
+def _tested(first: Sample, second: Sample) -> list[CellDifference]:
     seeds = shared_seeds(first, second)
     a, b = first.accuracies(seeds), second.accuracies(seeds)
     means = a.mean(0).tolist(), b.mean(0).tolist()

@@ -11,13 +11,24 @@ import pytest
 from scipy import stats
 
 from benchmarks.synthetic_records import main_task_record
+from memarch import Card
 from memarch.report import dashboard
 from memarch.report.axes import BYTES
 from memarch.report.charts import chart
 from memarch.report.styles import usual_styles
+from memarch.results import extras
+from memarch.results.cards import card_of
 from memarch.results.comparison import compare
 from memarch.results.scorecard import scorecards
-from tests.results.making import MARKUP, boards_of, condition, flat, order_records, unsized_records
+from tests.results.making import (
+    MARKUP,
+    boards_of,
+    condition,
+    far_ceiling,
+    flat,
+    order_records,
+    unsized_records,
+)
 
 FLAGS = ["gpu", "quic", "background-networking", "component-update", "sync"]
 LAYERS = ["gated_deltanet", "knn", "nested", "mine"]
@@ -39,6 +50,26 @@ RECORDS += [flat(a, "lucky", seed=n, task="crowd") for n, a in enumerate([0.9, "
 RECORDS += [flat(0.9, ODD, family=MARKUP, task="zoo"), flat(0.2, "__proto__", task="zoo")]
 RECORDS += [*order_records(), *unsized_records(MARKUP), condition("first", 0.5)]
 RECORDS += [flat("failed", budget=None, task="broken"), flat(0.5, grid={}, task="mqar")]
+MINE = type("Mine", (), {"__doc__": "It adds.", "card": Card(departures=MARKUP)})
+RECORDS = [replace(r, card=card_of(MINE)) if r.columns["layer"] == "mine" else r for r in RECORDS]
+RECORDS += far_ceiling()
+RECORDS += [
+    replace(
+        flat(0.5, layer, seed=seed, task="sizes"),
+        extras=[
+            extras.chart("Size", {layer: [(0, size), (1, 2 * size)]}, x="x", y="write size"),
+            extras.table("Rows", ["layer", "seed"], [[layer, seed]]),
+        ],
+    )
+    for seed in (0, 1)
+    for layer, size in (("small", 0.1), ("large", 100))
+]
+RECORDS += [
+    replace(made, rows=[row | {"replies": 100, "cut_off": cut} for row in made.rows])
+    for layer, score, cut in (("whole", 0.9, 0), ("cut", 0.3, 65), ("wrong", 0.2, 1))
+    for seed in range(4)
+    for made in [flat(score + seed * (100 - cut) / 1e4, layer, seed=seed, task="failing")]
+]
 BOARDS = boards_of(RECORDS)
 PANELS = {panel.key.task: panel for panel in BOARDS}
 
@@ -121,6 +152,9 @@ def test_the_first_screen_says_what_was_measured_who_won_and_how_surely(show):
     page = show()
     assert "4 layers were tested on 5 to 6 seeds with at most 4KiB" in page.inner_text(".lede")
     assert all(term in page.inner_text(".episode") for term in ("Δ = 3", "I = 2", "Budget B"))
+    outside = sum(delay > 256 for delay, _ in PANELS["forgetting"].shared_cells)
+    assert f"{outside} of them outside" in page.inner_text(".lede")
+    assert "X" not in texts(page, "#scorecard .flag")  # every layer has it
     assert "Your mine ranks 3 of 4." in page.inner_text("#wins")
     assert "stand-in" in page.inner_text("#scorecard tr:has-text('nested')")
     assert page.locator("#scorecard tbody").evaluate("t => t.getBoundingClientRect().bottom") < 900
@@ -152,6 +186,18 @@ def test_two_layers_get_the_terminals_verdict_and_cells(show, task, a, b, differ
         [expected.first.name, expected.second.name, expected.seeds],
     )
     assert p_values == pytest.approx([cell.p_value for cell in expected.by_cell], abs=1e-12)
+
+
+@pytest.mark.parametrize("rival", ["cut", "wrong"])
+def test_failed_replies_withhold_the_verdict_and_the_cells_marks(show, rival):
+    (expected,) = compare([PANELS["failing"]], ("whole", rival))
+    page, clear = show("failing"), rival == "wrong"
+    page.select_option("#second", label=rival)
+    assert page.inner_text("#verdict") == expected.verdict
+    assert expected.verdict.startswith("whole is better" if clear else "no verdict: failed")
+    assert {cell.clear for cell in expected.by_cell} == {clear}
+    assert set(values(page, "#difference [data-cell]", "data-clear")) == {"true" if clear else None}
+    assert "failed replies leave no verdict between whole and cut" in page.inner_text("#answer")
 
 
 def test_the_pages_t_distribution_and_rounding_are_pythons(show):
@@ -234,7 +280,9 @@ def test_a_card_opens_from_the_keyboard_and_gives_the_focus_back(show):
     page.keyboard.press("Escape")
     page.wait_for_function("() => !location.hash.includes('card')")
     assert name.evaluate("button => button === document.activeElement")
-    assert "not built in" in show(card="mine").inner_text("#card")
+    own = show(card="mine").inner_text("#card")
+    assert "It adds." in own and MARKUP in own and page.locator("#x").count() == 0
+    assert "no description" in show("crowd", card="lucky").inner_text("#card")
 
 
 def test_the_focus_stays_put_and_is_never_under_the_bar(show):
@@ -272,6 +320,32 @@ def test_costs_and_other_measures_have_units_and_one_scale(show):
     assert len(drawn(page, "frontier")) == len(drawn(page, "by-bytes")) == 4
     assert "bound 24B" in show("order").text_content("#curves")
     assert "bound 0.375B" in show("order", **{"at.order": "early"}).text_content("#curves")
+
+
+def test_a_far_layer_with_no_budget_squeezes_no_plot(show):
+    page = show("far")
+    for plot in ("curve-2", "by-bytes"):
+        line, whole = (
+            page.locator(f"#{plot}{part}").bounding_box() for part in (" [data-line=a]", "")
+        )
+        assert line["width"] > 0.4 * whole["width"] and page.locator(f"#{plot} .break").count()
+    page.focus("#curve-2-values")
+    page.keyboard.press("End")
+    assert "B = 24KiB" in page.inner_text("#curve-2 .readout")
+    assert "Stars" in page.inner_text("#curves")
+    assert "Stars" not in saved(show("far", layer="a"), "#curve-2-save")[1]
+
+
+def test_diagnostics_are_explained_and_a_large_one_flattens_no_other(show):
+    page = show("sizes")
+    assert "How much one token changes" in page.inner_text("#extras")
+    small, large = (
+        page.locator(f"#extra-0 [data-line={name}]").bounding_box() for name in ("small", "large")
+    )
+    assert small["height"] == pytest.approx(large["height"], abs=3)
+    assert texts(page, "#extras td:first-child") == ["small", "small", "large", "large"]
+    page.focus("#extra-0-values")
+    assert texts(page, "#extra-0 .readout td:last-child") == ["0.1", "100"]
 
 
 def test_a_saved_plot_names_its_layers_and_what_is_held(show):
