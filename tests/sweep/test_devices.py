@@ -23,9 +23,9 @@ GIB = 2**30
 def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(machine.joblib, "cpu_count", lambda: 12)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 12)
     host = SimpleNamespace(available=128 * GIB)
-    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: host)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: host)
     return host
 
 
