@@ -95,7 +95,8 @@ def _warm_up(layer: str, device: str, size: str) -> float:
 
 
 def _short(layer: str, steps: int) -> dict[str, Any]:
-    settings = {"train": {"steps": steps}, "score": {"episodes": 2}, "interference": [0, 8]}
+    train = {"steps": steps, "batch": 2, "ramp": False}  # a rung's batch is 16 times as large
+    settings = {"train": train, "score": {"episodes": 2}, "interference": [0, 8]}
     if layer_class(layer).card.update == "offline":
         return settings
     task = {"name": "recall", "train_delay": 8, "train_interference": 8, "phases": 2}

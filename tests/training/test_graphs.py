@@ -23,6 +23,11 @@ from tests.training.jobs import CPU, job
 from tests.training.replays import ONE_SHAPE, QUICK, Scaled
 
 FEW_SHAPES = Forgetting(train_delay=4, train_interference=2, queries=4)
+NEVER_TAPED = {
+    "memoryllm": "copies a list to the device",
+    "explicitlm": "draws from its device's generator, which here is the host's",
+    "knn_lm": "takes no steps",
+}
 
 
 def both_ways(*args, **kwargs):
@@ -49,7 +54,8 @@ def test_each_shape_has_a_graph_of_its_own():
 def test_no_layer_trains_otherwise_for_being_captured(name):
     layer = layer_class(name)
     task = Recall(train_delay=0, train_interference=0, phases=1, facts=40)
-    both_ways(name, task, 4, default_size(layer), format=layer.card.formats[0])
+    counts = both_ways(name, task, 4, default_size(layer), format=layer.card.formats[0])
+    assert bool(counts["replays"]) != (name in NEVER_TAPED)
 
 
 def counting(self, x):
@@ -231,6 +237,24 @@ def test_training_streams_end_at_every_offset_of_a_chunk(task):
     lengths = [shape[0][1] for shape in shapes_of(task, 320)]
     assert sorted(length % 16 for length in lengths) == list(range(16))
     assert max(lengths) == task.length(task.hardest_cell())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"phases": 1},
+        {"phases": 40},
+        {"phases": 3, "train_delay": 1, "train_interference": 1},
+        {"facts": 10, "train_delay": 9, "train_interference": 0},
+    ],
+)
+@pytest.mark.parametrize("name", ["recall", "corrections", "chain"])
+def test_odd_settings_keep_to_16_lengths_within_the_fitted_range(name, settings):
+    task = registry.task_class(name)(**settings)
+    lengths = {shape[0][1] for shape in shapes_of(task, 40)}
+    assert lengths <= set(task.training_lengths) and len(task.training_lengths) <= 16
+    on_rungs = [shape[0][1] for rung in task.rungs() for shape in shapes_of(rung, 3)]
+    assert max([*lengths, *on_rungs]) <= task.length(task.hardest_cell())
 
 
 def test_padding_leaves_the_facts_and_the_delay_as_they_were_drawn():

@@ -98,7 +98,8 @@ class MoM(MatrixMemory):
     def auxiliary_loss(self, x: Tensor) -> Tensor:
         """balance · M Σ_m F_m P_m: F_m is the share of tokens that choose m, P_m its mean p_m."""
         p = self.router(x.flatten(0, 1)).softmax(-1)
-        share = F.one_hot(p.topk(self.top).indices, self.memories).sum((0, 1)) / len(p)
+        chosen = p.topk(self.top).indices[..., None] == torch.arange(self.memories, device=p.device)
+        share = chosen.sum((0, 1)) / len(p)
         return self.balance * self.memories * (share * p.mean(0)).sum()
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
