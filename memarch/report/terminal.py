@@ -63,7 +63,7 @@ def print_summary(boards: Boards, written: Iterable[object]) -> None:
     """Tasks stand side by side where the terminal is wide enough, and otherwise one by one."""
     printer, notes = Printer(), dict[str, None]()
     for cards in grouped(scorecards(boards), lambda card: card.panels).values():
-        if len(cards[0].columns) > 1 and _print_side_by_side(printer, cards):
+        if together := len(cards[0].columns) > 1 and _print_side_by_side(printer, cards):
             shown = [column for card in cards for column in card.columns]
             notes[f"cost: on the first task; {COST_NOTE}"] = None
         else:
@@ -73,7 +73,7 @@ def print_summary(boards: Boards, written: Iterable[object]) -> None:
             shown = [column for columns in by_panel.values() for column in columns]
         notes |= dict.fromkeys(rank_notes(shown))
         for panel in cards[0].panels:
-            notes |= dict.fromkeys(explanations(panel, boards[panel])[1:])
+            notes |= dict.fromkeys(explanations(panel, boards[panel], figures=not together)[1:])
     printer.line()
     for note in notes:
         printer.line(note, "dim")
@@ -134,7 +134,8 @@ def _print_findings(
     printer: Printer, columns: Sequence[Column], standings: list[Standing], task: str = ""
 ) -> None:
     panel = columns[0].panel
-    for line in explanations(panel, standings)[:1]:
+    shows_recall = not (task and columns[0].by_capacity)
+    for line in explanations(panel, standings)[:1] if shows_recall else ():
         printer.line(task.replace(":", ",") + line, "dim")
     for column in columns:
         if len(column.ranked) > 1:

@@ -164,8 +164,8 @@ def over_problems_text(points: Iterable[Point]) -> str:
     return f"over {span} problems{few}"
 
 
-def explanations(panel: Panel, standings: Iterable[Standing]) -> list[str]:
-    """What a reader needs beside the table."""
+def explanations(panel: Panel, standings: Iterable[Standing], figures: bool = True) -> list[str]:
+    """What a reader needs beside the table. Without `figures` it shows only what ranks."""
     standings = list(standings)
     scored = [standing for standing in standings if standing.recall or standing.survivors]
     if not scored:
@@ -191,15 +191,16 @@ def explanations(panel: Panel, standings: Iterable[Standing]) -> list[str]:
         again = "sweep seed=0,1,2" if holds_bytes(panel) else "run again with another seed"
         lines.append(f"one seed gives no interval; {again}")
     shown = {name for s in standings for name, entry in s.figures.items() if entry.text != MISSING}
+    shown &= shown if figures else {"capacity"}
     lines += [text for text in HEADLINES.values() if text.partition(":")[0] in shown]
-    if "capacity" in shown:
+    if figures and "capacity" in shown:
         order = "capacity" if ranks_by_capacity(standings) else "recall, as some have no capacity"
         lines.append(f"the layers are ordered by {order}")
     if any(name.startswith("half ") for name in shown):
         lines.append("half: where recall above chance halves, interpolated between grid points")
     if panel.unranked_cells:
         lines.append(f"{len(panel.unranked_cells)} more cells are drawn, but rank nothing")
-    if any(standing.bits_per_bit is not None for standing in scored):
+    if figures and any(standing.bits_per_bit is not None for standing in scored):
         lines.append("bits/bit: bits recalled for each bit held, in the best cell")
     raised = {flag for standing in standings for flag in standing.flags}
     return lines + [f"{mark}: {text}" for flag, (mark, text) in FLAGS.items() if flag in raised]

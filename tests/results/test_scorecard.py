@@ -140,3 +140,5 @@ def test_main_tasks_stand_side_by_side_and_other_problems_apart(tmp_path, capsys
     printed = " ".join(capsys.readouterr().out.split())
     assert "b 4KiB #2 0.300 [0.300, 0.300] #1 40 [" in printed
     assert "forgetting: at 4KiB, a leads b by +0.605" in printed
+    assert "capacity: the facts stored" in printed
+    assert "ordered by capacity" not in printed and "capacity, recall: mean" not in printed
