@@ -146,7 +146,7 @@ def test_a_long_delay_streams_in_bounded_pieces():
     sizes = []
     with torch.no_grad():
         remember(model, long, observe=lambda state: sizes.append(state_bytes(state)))
-    assert len(sizes) == 64 + 1
+    assert len(sizes) == 65_536 // 4096 + 1
     assert set(sizes) == {8 * 8 * 4}
 
 
