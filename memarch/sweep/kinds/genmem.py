@@ -17,6 +17,7 @@ from memarch.sweep.job import Job, OnProgress
 from memarch.sweep.settings import REQUIRED, RunSettings
 from memarch.text import genmem
 from memarch.text.genmem.settings import ROLES, PipelineSettings
+from memarch.text.genmem.stages import CODE
 from memarch.text.models import MODEL_CODE, TRANSPORT, ModelSettings, TransportError, require_extra
 
 if TYPE_CHECKING:
@@ -28,11 +29,6 @@ NOT_THE_PROBLEM = (
     *(*HOUSEKEEPING, "seed", "methods", "device", "threads"),
     *(f"{role}.{name}" for role in ROLES for name in TRANSPORT),
 )
-CODE = MODEL_CODE + [
-    path
-    for path in sorted(Path(genmem.__file__).parent.glob("*.py"))
-    if path.stem not in ("plugins", "reader", "settings", "stages", "tables")
-]
 
 
 @dataclass
@@ -77,7 +73,7 @@ class GenMemJob(Job):
                 defaults=self.defaults | {"weights": problem["weights"]},
                 axes=["block"],
                 cells=[{"block": block} for block in range(len(inputs.stream.probes))],
-                code_id=fingerprint(*CODE),
+                code_id=fingerprint(*MODEL_CODE, *CODE),
             )
             for method in s.methods
         ]
@@ -94,9 +90,9 @@ class GenMemJob(Job):
 
     def execute(self, outline: list[Record], report: OnProgress) -> Iterator[Record]:
         from memarch.text.genmem.encoders import quiet_transformers
+        from memarch.text.genmem.metrics import block_row, select
         from memarch.text.genmem.pipeline import Pipeline
-        from memarch.text.genmem.report import block_row
-        from memarch.text.genmem.tables import Exhibits, select
+        from memarch.text.genmem.tables import Exhibits
 
         logging.getLogger(genmem.__name__).setLevel(logging.INFO)
         torch.set_num_threads(self.settings.threads)

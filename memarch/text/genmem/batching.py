@@ -7,6 +7,10 @@ Question = TypeVar("Question", bound=Hashable)
 Answer = TypeVar("Answer")
 
 
+def in_batches(items: list[Answer], size: int) -> list[list[Answer]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
 def remembered(
     ask: Callable[[list[Question]], Iterable[Answer]], batch: int | None = None
 ) -> Callable[[Sequence[Question]], list[Answer]]:
@@ -15,9 +19,7 @@ def remembered(
 
     def answer(questions: Sequence[Question]) -> list[Answer]:
         new = [question for question in dict.fromkeys(questions) if question not in known]
-        size = batch or len(new) or 1
-        for start in range(0, len(new), size):
-            part = new[start : start + size]
+        for part in in_batches(new, batch or len(new) or 1):
             known.update(zip(part, ask(part), strict=True))
         return [known[question] for question in questions]
 

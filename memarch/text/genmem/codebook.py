@@ -1,6 +1,6 @@
 """Residual k-means, which gives each first experience its address."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from sklearn.cluster import kmeans_plusplus
 
 from memarch.text.genmem.addresses import Address
+from memarch.text.genmem.settings import CodebookSettings
+from memarch.text.genmem.tasks import Experience
 
 Matrix = NDArray[np.float64]
 
@@ -35,14 +37,32 @@ class Codebook:
         return float(np.mean((vectors - self.decode(self.encode(vectors))) ** 2))
 
 
-def fit_codebook(
-    vectors: Matrix, levels: Sequence[int], weight: float, iterations: int, restarts: int, seed: int
-) -> Codebook:
-    random = np.random.RandomState(seed)
+class FirstBank:
+    """Experiences that share an address are joined, each different text once."""
+
+    def __init__(self, experiences: Sequence[Experience], addresses: Mapping[str, Address]) -> None:
+        self.addresses = {name: tuple(address) for name, address in addresses.items()}
+        texts: dict[Address, dict[str, None]] = {}
+        for experience in experiences:
+            texts.setdefault(self.addresses[experience.id], {})[experience.text] = None
+        self.entries = {address: " ".join(own) for address, own in texts.items()}
+
+    def entry(self, topic: str) -> str:
+        return self.entries[self.addresses[topic]]
+
+    def topics(self) -> dict[Address, set[str]]:
+        topics: dict[Address, set[str]] = {address: set() for address in self.entries}
+        for name, address in self.addresses.items():
+            topics[address].add(name)
+        return topics
+
+
+def fit_codebook(vectors: Matrix, settings: CodebookSettings, weight: float, seed: int) -> Codebook:
+    random, restarts = np.random.RandomState(seed), range(settings.restarts)
     residuals, found = vectors, []
-    for size in levels:
-        starts = (kmeans_plusplus(residuals, size, random_state=random)[0] for _ in range(restarts))
-        fits = [lloyd(residuals, start, weight, iterations) for start in starts]
+    for size in settings.levels:
+        starts = (kmeans_plusplus(residuals, size, random_state=random)[0] for _ in restarts)
+        fits = [lloyd(residuals, start, weight, settings.iterations) for start in starts]
         found.append(fits[np.argmin([distances(residuals, c, weight).min(1).sum() for c in fits])])
         residuals = residuals - found[-1][distances(residuals, found[-1], weight).argmin(1)]
     return Codebook(found, weight)

@@ -7,7 +7,8 @@ are drawn from the valid codes.
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import cycle
+from dataclasses import dataclass
+from itertools import islice
 from random import Random
 from statistics import fmean, pstdev
 from typing import NamedTuple
@@ -16,115 +17,115 @@ import torch
 from torch import Tensor
 
 from memarch.text.genmem import prompts
-from memarch.text.genmem.examples import outdates
+from memarch.text.genmem.batching import in_batches
+from memarch.text.genmem.examples import Case, Cases
 from memarch.text.genmem.policy import PolicyModel, Segment
-from memarch.text.genmem.rewards import Judge, Reward
+from memarch.text.genmem.rewards import Attempt, Judge, Reward
 from memarch.text.genmem.search import AddressSearch
 from memarch.text.genmem.settings import RlSettings
 from memarch.text.genmem.tasks import Task
 from memarch.text.genmem.training import Curves, Optimiser, endless
 
 BATCH = 16
+SAMPLED_TOGETHER = 64
 
 log = logging.getLogger(__name__)
 
 
 class Rollout(NamedTuple):
-    segments: tuple[Segment, ...]
+    address: Segment
+    text: Segment
     reward: Reward
 
 
-def train_grpo(
-    policy: PolicyModel,
-    reference: PolicyModel,
-    judge: Judge,
-    tasks: Sequence[Task],
-    settings: RlSettings,
-    optimiser: Optimiser,
-    max_tokens: int,
-    seed: int,
-) -> Curves:
-    random = Random(seed)
-    torch.manual_seed(seed)
-    # No entry of the first bank can help the retriever with a task whose rule has changed.
-    pools = {"read": [task for task in tasks if not outdates(task)], "write": tasks}
-    turns = cycle([(role, endless(pool, random)) for role, pool in pools.items() if pool])
-    curves: Curves = {name: [] for name in ("total", *Reward._fields)}
-    for step in range(1, settings.steps + 1):
-        search, groups = AddressSearch(policy), []
-        for _ in range(settings.contexts):
-            role, queue = next(turns)
-            task = next(queue)
-            groups.append(roll_out(policy, search, judge, task, role, settings.group, max_tokens))
-        update(policy, reference, groups, settings, optimiser)
-        rewards = [(sum(r.reward), *r.reward) for group in groups for r in group]
-        for curve, values in zip(curves.values(), zip(*rewards, strict=True), strict=True):
-            curve.append((step, round(fmean(values), 4)))
-        if step % 4 == 0:
-            log.info("rl %d/%d, reward %.2f", step, settings.steps, curves["total"][-1][1])
-    return curves
+@dataclass(frozen=True)
+class Grpo:
+    policy: PolicyModel
+    reference: PolicyModel
+    judge: Judge
+    cases: Cases
+    settings: RlSettings
+    optimiser: Optimiser
+    max_tokens: int
+
+    def train(self, tasks: Sequence[Task], seed: int) -> Curves:
+        s, queue = self.settings, endless(tasks, Random(seed))
+        torch.manual_seed(seed)
+        reads = (case for task in queue for case in self.cases.reads(task))
+        writes = (case for task in queue for case in self.cases.writes(task))
+        curves: Curves = defaultdict(list)
+        for step in range(1, s.steps + 1):
+            count = (s.contexts + step % 2) // 2
+            groups = self.roll_out(list(islice(reads, count)), writing=False)
+            groups += self.roll_out(list(islice(writes, s.contexts - count)), writing=True)
+            self.update(groups)
+            rewards = [rollout.reward for group in groups for rollout in group]
+            terms = dict(zip(Reward._fields, zip(*rewards, strict=True), strict=True))
+            terms["total"] = tuple(map(sum, rewards))
+            terms["groups with an advantage"] = tuple(any(advantages(g)) for g in groups)
+            for name, values in terms.items():
+                curves[name].append((step, round(fmean(values), 4)))
+            log.info("rl %d/%d, reward %.2f", step, s.steps, curves["total"][-1][1])
+        return curves
+
+    def roll_out(self, cases: Sequence[Case], writing: bool) -> list[list[Rollout]]:
+        """A group for each case."""
+        policy, bank, search = self.policy, self.cases.bank, AddressSearch(self.policy)
+        trajectories = self.judge.trajectories(cases) if writing else [None] * len(cases)
+        lookups, firsts, asked = [], [], []
+        for (task, own, found), seen in zip(cases, trajectories, strict=True):
+            entries = bank.entries | {bank.addresses[task.topic]: own or ""}
+            allowed = policy.space.occupied(address for address in entries if entries[address])
+            prompt = prompts.write_address(seen.cue) if seen else prompts.read_address(task.query)
+            for address in search.sample(prompt, allowed, self.settings.group):
+                text = entries[address]
+                shown = text if found else None
+                lookups.append((task, address, shown))
+                firsts.append(policy.address_segment(prompt, address, allowed))
+                asked.append(
+                    prompts.edit(seen, shown) if seen else prompts.rewrite(task.query, text)
+                )
+        batches = in_batches(asked, SAMPLED_TOGETHER)
+        seconds = [turn for b in batches for turn in policy.write(b, self.max_tokens, sample=True)]
+        attempts = [
+            Attempt(*lookup, policy.decode(turn.target))
+            for lookup, turn in zip(lookups, seconds, strict=True)
+        ]
+        rewards = self.judge.writes(attempts) if writing else self.judge.reads(attempts)
+        return in_batches(list(map(Rollout, firsts, seconds, rewards)), self.settings.group)
+
+    def update(self, groups: Sequence[Sequence[Rollout]]) -> None:
+        """A group whose rewards are all equal has nothing to teach, and is left out."""
+        s, policy = self.settings, self.policy
+        # Rollouts often repeat a turn, which then needs only one pass.
+        uses: dict[Segment, list[tuple[float, float]]] = defaultdict(list)
+        for group in groups:
+            if any(gains := advantages(group)):
+                for (address, text, _), gain in zip(group, gains, strict=True):
+                    weight = 1 / (len(address.target + text.target) * len(group) * len(groups))
+                    uses[address].append((gain, weight))
+                    uses[text].append((gain, weight))
+        order = sorted(uses, key=lambda turn: (len(turn.prompt), turn.prompt))
+        batches = in_batches([turn for turn in order if turn.choices], BATCH)
+        batches += in_batches([turn for turn in order if not turn.choices], BATCH)
+        with torch.no_grad():
+            anchors = [self.reference.log_probs(batch) for batch in batches]
+        old: dict[Segment, Tensor] = {}
+        for _ in range(s.updates):
+            for batch, anchor in zip(batches, anchors, strict=True):
+                losses = []
+                for turn, new, fixed in zip(batch, policy.log_probs(batch), anchor, strict=True):
+                    drawn = old.setdefault(turn, new.detach())
+                    losses += [
+                        weight * token_losses(new, drawn, fixed, gain, s.clip, s.kl).sum()
+                        for gain, weight in uses[turn]
+                    ]
+                torch.stack(losses).sum().backward()
+            self.optimiser.step(s.lr)
 
 
-def roll_out(
-    policy: PolicyModel,
-    search: AddressSearch,
-    judge: Judge,
-    task: Task,
-    role: str,
-    count: int,
-    max_tokens: int,
-) -> list[Rollout]:
-    entries = judge.bank.entries
-    allowed = policy.space.occupied(entries)
-    seen = judge.trajectory(task) if role == "write" else None
-    prompt = prompts.write_address(seen.cue) if seen else prompts.read_address(task.query)
-    addresses = search.sample(prompt, allowed, count)
-    looked_up = [
-        prompts.edit(seen, entries[a]) if seen else prompts.rewrite(task.query, entries[a])
-        for a in addresses
-    ]
-    texts = policy.write(looked_up, max_tokens, sample=True)
-    attempts = [(a, policy.decode(text.target)) for a, text in zip(addresses, texts, strict=True)]
-    rewards = judge.writes(task, attempts) if seen else judge.reads(task, attempts)
-    return [
-        Rollout((policy.address_segment(prompt, address, allowed), text), reward)
-        for address, text, reward in zip(addresses, texts, rewards, strict=True)
-    ]
-
-
-def update(
-    policy: PolicyModel,
-    reference: PolicyModel,
-    groups: Sequence[Sequence[Rollout]],
-    settings: RlSettings,
-    optimiser: Optimiser,
-) -> None:
-    # Rollouts often repeat a turn, which then needs only one pass.
-    uses: dict[Segment, list[tuple[float, float]]] = defaultdict(list)
-    for group in groups:
-        for rollout, gain in zip(group, advantages([sum(r.reward) for r in group]), strict=True):
-            length = sum(len(segment.target) for segment in rollout.segments)
-            for segment in rollout.segments:
-                uses[segment].append((gain, 1 / (length * len(group) * len(groups))))
-    order = sorted(uses, key=lambda segment: (segment.choices is None, len(segment.prompt)))
-    batches = [order[start : start + BATCH] for start in range(0, len(order), BATCH)]
-    with torch.no_grad():
-        anchors = [reference.log_probs(batch) for batch in batches]
-    old: dict[Segment, Tensor] = {}
-    for _ in range(settings.updates):
-        for batch, anchor in zip(batches, anchors, strict=True):
-            losses = []
-            for segment, new, fixed in zip(batch, policy.log_probs(batch), anchor, strict=True):
-                drawn = old.setdefault(segment, new.detach())
-                losses += [
-                    weight * token_losses(new, drawn, fixed, gain, settings.clip, settings.kl).sum()
-                    for gain, weight in uses[segment]
-                ]
-            torch.stack(losses).sum().backward()
-        optimiser.step(settings.lr)
-
-
-def advantages(rewards: Sequence[float]) -> list[float]:
+def advantages(group: Sequence[Rollout]) -> list[float]:
+    rewards = [sum(rollout.reward) for rollout in group]
     mean, spread = fmean(rewards), pstdev(rewards)
     return [(reward - mean) / spread if spread > 1e-9 else 0.0 for reward in rewards]
 

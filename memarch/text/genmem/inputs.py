@@ -1,23 +1,15 @@
 """Opening the stream and the models, so that a bad one is refused before any training."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from memarch.digests import digest
 from memarch.errors import UsageError, first_line
-from memarch.text.genmem import prompts
-from memarch.text.genmem.encoders import Reranker, check_reranker, encoder_identity, open_reranker
+from memarch.text.genmem import prompts, roles
+from memarch.text.genmem.encoders import check_reranker, encoder_identity
 from memarch.text.genmem.generated import generate_stream
 from memarch.text.genmem.plugins import function_digest, load_function
 from memarch.text.genmem.reader import read_stream
-from memarch.text.genmem.roles import (
-    Executor,
-    Writer,
-    function_executor,
-    model_executor,
-    model_writer,
-)
 from memarch.text.genmem.settings import ROLES, PipelineSettings
 from memarch.text.genmem.tasks import Stream
 from memarch.text.local import LocalModel
@@ -60,22 +52,18 @@ class Inputs:
         if settings.reranker:
             check_reranker(settings.reranker)
 
-    def executor(self) -> Executor:
+    def executor(self) -> roles.Executor:
         if plugin := self.settings.executor.plugin:
-            return function_executor(load_function("executor.plugin", plugin))
-        return model_executor(self.models["executor"], self.settings.loop.answer_tokens)
+            return roles.function_executor(load_function("executor.plugin", plugin))
+        return roles.model_executor(self.models["executor"], self.settings.loop.answer_tokens)
 
-    def writers(self) -> dict[str, Writer]:
+    def writers(self) -> dict[str, roles.Writer]:
         """For the roles that the policy does not play itself."""
         return {
-            role: model_writer(self.models[role], brief, self.settings.loop.text_tokens)
+            role: roles.model_writer(self.models[role], brief, self.settings.loop.text_tokens)
             for role, brief in BRIEFS.items()
             if role in self.models
         }
-
-    def reranker(self) -> Reranker:
-        name = self.settings.reranker
-        return open_reranker(name, self.device) if name else _all_tied
 
 
 def _open_stream(settings: PipelineSettings) -> tuple[Stream, str | None]:
@@ -97,11 +85,6 @@ def _open_stream(settings: PipelineSettings) -> tuple[Stream, str | None]:
         stream = generate_stream(source, settings.seed)
     stream.validate()
     return stream, file
-
-
-def _all_tied(pairs: Sequence[tuple[str, str]]) -> list[float]:
-    """Sorting is stable, so the candidates stay in the order in which they were found."""
-    return [0.0] * len(pairs)
 
 
 def _check_texts(stream: Stream, policy: LocalModel, settings: PipelineSettings) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutput
 
 from memarch.errors import UsageError
 from memarch.text.genmem.addresses import Address, AddressSpace, Allowed
@@ -15,6 +16,8 @@ from memarch.text.local import LocalModel
 from memarch.text.models import ModelSettings, PromptTooLong
 
 Tokens = tuple[int, ...]
+Branch = tuple[Tokens, Address]
+"""A prompt, and the start of an address."""
 TOKEN_SEED = 0
 
 
@@ -28,7 +31,10 @@ class Segment(NamedTuple):
 
 
 class PolicyModel:
-    """Dropout stays off, so that a rollout and its update see the same distribution."""
+    """Dropout stays off, so that a rollout and its update see the same distribution.
+
+    The words' embeddings and head stay fixed. In a small model they are nearly half the weights.
+    """
 
     def __init__(self, name: str | Path, space: AddressSpace, device: str) -> None:
         self.model = LocalModel(ModelSettings(name=str(name), device=device), cache=None)
@@ -48,6 +54,11 @@ class PolicyModel:
         self.first = ids[0]
         if ids != list(range(self.first, len(self.tokenizer))):
             raise UsageError(f"{name} has address tokens for other levels than {space.levels}")
+        # Views of the address tokens' rows, so that a step on them is a step on the matrices.
+        self.code_rows = [torch.nn.Parameter(m.data[self.first :]) for m in self.token_matrices]
+        for module in self.network.modules():
+            if isinstance(module, torch.nn.Embedding) and module.weight is self.token_matrices[0]:
+                module.register_forward_hook(self._with_code_gradients)
 
     @property
     def token_matrices(self) -> list[Tensor]:
@@ -58,11 +69,6 @@ class PolicyModel:
     def save(self, folder: Path) -> None:
         self.network.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-
-    def frozen_copy(self) -> "PolicyModel":
-        other = copy.copy(self)
-        other.network = copy.deepcopy(self.network).requires_grad_(False)
-        return other
 
     def encode(self, prompt: str, room: int) -> Tokens:
         tokens = self.model.prompt([{"role": "user", "content": prompt}])
@@ -94,45 +100,49 @@ class PolicyModel:
         return Segment(self.encode(prompt, len(target)), target)
 
     def log_probs(self, segments: Sequence[Segment]) -> list[Tensor]:
-        """Of each target token, given its prompt and the tokens before it."""
-        found = []
-        for segment, logits in zip(segments, self._target_logits(segments), strict=True):
-            if segment.choices is None:
-                target = torch.tensor(segment.target, device=self.device)[:, None]
-                found.append(logits[:, : self.first].log_softmax(-1).gather(1, target)[:, 0])
-            else:
-                steps = zip(logits[:, self.first :], segment.target, segment.choices, strict=True)
-                picked = [
-                    row[[c - self.first for c in choices]].log_softmax(0)[choices.index(token)]
-                    for row, token, choices in steps
-                ]
-                found.append(torch.stack(picked))
-        return found
-
-    @torch.no_grad()
-    def reader(self, prompt: str) -> Callable[[Sequence[Address]], Tensor]:
-        """Reads the prompt once. The result gives the next level's logits after each prefix."""
-        tokens = self.encode(prompt, len(self.space.levels))
+        """Of each target token, given its prompt and those before it. All texts, or none."""
         if self.seq2seq:
             start = self.network.generation_config.decoder_start_token_id
-            read = self.network.get_encoder()(input_ids=self._padded([tokens]))[0]
+            inputs = self._inputs([s.prompt for s in segments])
+            inputs["decoder_input_ids"] = self._padded([(start, *s.target[:-1]) for s in segments])
         else:
-            start = tokens[-1]
-            read = self.network.base_model(self._padded([tokens[:-1]]), use_cache=True)
+            inputs = self._inputs([(*s.prompt, *s.target[:-1]) for s in segments])
+        skipped = [0 if self.seq2seq else len(s.prompt) - 1 for s in segments]
+        marks = [(0,) * n + (1,) * len(s.target) for n, s in zip(skipped, segments, strict=True)]
+        targets = self._padded([tuple(token for s in segments for token in s.target)]).T
+        choices = [own for segment in segments for own in segment.choices or ()]
+        logits = self._logits(self._padded(marks).bool(), bool(choices), **inputs, use_cache=False)
+        if choices:
+            banned = torch.ones_like(logits, dtype=torch.bool)
+            for row, own in zip(banned, choices, strict=True):
+                row[[token - self.first for token in own]] = False
+            logits, targets = logits.masked_fill(banned, -torch.inf), targets - self.first
+        picked = logits.log_softmax(-1).gather(1, targets)[:, 0]
+        return list(picked.split([len(segment.target) for segment in segments]))
+
+    @torch.no_grad()
+    def reader(self, prompts: Sequence[Tokens]) -> Callable[[Sequence[Branch]], Tensor]:
+        """Reads prompts of one length, once. The result gives the next level's logits."""
+        if self.seq2seq:
+            starts = [self.network.generation_config.decoder_start_token_id] * len(prompts)
+            read = self.network.get_encoder()(input_ids=self._padded(prompts))[0]
+        else:
+            starts = [prompt[-1] for prompt in prompts]
+            read = self.network.base_model(self._padded(prompts)[:, :-1], use_cache=True)
 
         @torch.no_grad()
-        def next_logits(prefixes: Sequence[Address]) -> Tensor:
-            ids = self._padded([(start, *self._tokens(prefix)) for prefix in prefixes])
+        def next_logits(branches: Sequence[Branch]) -> Tensor:
+            rows = [prompts.index(prompt) for prompt, _ in branches]
+            tails = (self._tokens(prefix) for _, prefix in branches)
+            ids = self._padded([(starts[r], *tail) for r, tail in zip(rows, tails, strict=True)])
             if self.seq2seq:
-                states = (read.expand(len(ids), -1, -1),)
-                out = self.network(encoder_outputs=states, decoder_input_ids=ids, use_cache=False)
+                inputs = {"encoder_outputs": (read[rows],), "decoder_input_ids": ids}
             else:
                 cache = copy.deepcopy(read.past_key_values)
-                cache.batch_repeat_interleave(len(ids))
-                out = self.network(input_ids=ids, past_key_values=cache, use_cache=True)
-            level = len(prefixes[0])
-            low = self._token(level, 0)
-            return out.logits[:, -1, low : low + self.space.levels[level]].cpu()
+                cache.batch_select_indices(torch.tensor(rows, device=self.device))
+                inputs = {"past_key_values": cache, "input_ids": ids}
+            logits = self._logits((slice(None), -1), True, **inputs, use_cache=not self.seq2seq)
+            return logits.split(self.space.levels, 1)[len(branches[0][1])].cpu()
 
         return next_logits
 
@@ -140,8 +150,8 @@ class PolicyModel:
     def write(self, prompts: Sequence[str], max_tokens: int, sample: bool) -> list[Segment]:
         """Greedy, or a sample from torch's generator at temperature 1."""
         encoded = [self.encode(prompt, max_tokens) for prompt in prompts]
-        side, stops = "right" if self.seq2seq else "left", self.model.stop_tokens
-        inputs = self._inputs(encoded, side)
+        inputs = self._inputs(encoded, "right" if self.seq2seq else "left")
+        stops = self.model.stop_tokens
         output = self.network.generate(
             **inputs,
             max_new_tokens=max_tokens,
@@ -154,20 +164,33 @@ class PolicyModel:
         ends = [next((i + 1 for i, t in enumerate(row) if t in stops), len(row)) for row in rows]
         return [Segment(p, tuple(r[:e])) for p, r, e in zip(encoded, rows, ends, strict=True)]
 
-    def _target_logits(self, segments: Sequence[Segment]) -> list[Tensor]:
-        if self.seq2seq:
-            start = self.network.generation_config.decoder_start_token_id
-            shifted = self._padded([(start, *s.target[:-1]) for s in segments])
-            inputs = self._inputs([s.prompt for s in segments]) | {"decoder_input_ids": shifted}
-        else:
-            inputs = self._inputs([(*s.prompt, *s.target[:-1]) for s in segments])
-        rows = self.network(**inputs, use_cache=False).logits.unbind()
-        starts = [0 if self.seq2seq else len(s.prompt) - 1 for s in segments]
-        return [r[i : i + len(s.target)] for r, i, s in zip(rows, starts, segments, strict=True)]
+    def _logits(self, positions: Any, codes: bool, **inputs: Any) -> Tensor:
+        """Of the codes or of the words. The head is large, so it sees only what it must."""
+        states = []
+
+        def narrow(_: Any, arguments: tuple[Tensor]) -> Tensor:
+            states.append(arguments[0][positions])
+            return states[0][None, :0] if codes else states[0][None]
+
+        with self.network.get_output_embeddings().register_forward_pre_hook(narrow):
+            words = self.network(**inputs).logits[0, :, : self.first]
+        return states[0] @ self.code_rows[-1].T if codes else words
+
+    def _with_code_gradients(self, _: Any, arguments: tuple[Tensor], embedded: Tensor) -> Tensor:
+        codes = arguments[0] - self.first
+        rows = torch.nn.functional.embedding(codes.clamp(min=0), self.code_rows[0])
+        return embedded + (codes >= 0)[..., None] * (rows - rows.detach())
 
     def _inputs(self, rows: Sequence[Tokens], side: str = "right") -> dict[str, Any]:
-        mask = self._padded([(1,) * len(row) for row in rows], side)
-        return {"input_ids": self._padded(rows, side), "attention_mask": mask}
+        """An encoder reads each different row once; the rollouts of a task mostly share one."""
+        distinct = list(dict.fromkeys(rows)) if self.seq2seq else rows
+        mask = self._padded([(1,) * len(row) for row in distinct], side)
+        inputs = {"input_ids": self._padded(distinct, side), "attention_mask": mask}
+        if not self.seq2seq:
+            return inputs
+        order = [distinct.index(row) for row in rows]
+        states = self.network.get_encoder()(**inputs)[0][order]
+        return {"encoder_outputs": BaseModelOutput(states), "attention_mask": mask[order]}
 
     def _padded(self, rows: Sequence[Tokens], side: str = "right") -> Tensor:
         tensors = [torch.tensor(row, device=self.device) for row in rows]

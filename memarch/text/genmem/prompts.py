@@ -19,7 +19,7 @@ EVOLVER_BRIEF = (
     "retain (nothing new was learnt)\n"
     "revise: TEXT (TEXT replaces the entry)\n"
     "merge: TEXT (TEXT is added to the entry)\n"
-    "insert: TEXT (the entry is about something else, and TEXT becomes a new one)\n"
+    "insert: TEXT (the entry is none or about something else, and TEXT becomes a new one)\n"
     "clear (the entry no longer applies)"
 )
 EDIT = re.compile(rf"({'|'.join(OPERATIONS)})(?:\s*:\s*(.*)|\.?)", re.IGNORECASE | re.DOTALL)
@@ -60,8 +60,8 @@ def edit(seen: Trajectory, entry: str | None) -> str:
     )
 
 
-def parse_support(reply: str) -> str:
-    return "" if reply.strip(" .\n").lower() == NOTHING else reply.strip()
+def parse_support(reply: str | None) -> str:
+    return "" if not reply or reply.strip(" .\n").lower() == NOTHING else reply.strip()
 
 
 def spell_edit(change: Edit) -> str:

@@ -7,13 +7,18 @@ from typing import NamedTuple
 from memarch.text.genmem import prompts
 from memarch.text.genmem.addresses import Address, shared_levels
 from memarch.text.genmem.bank import Edit
-from memarch.text.genmem.examples import reference_edit
-from memarch.text.genmem.roles import Executor, Writer, screened
-from memarch.text.genmem.seeding import FirstBank
+from memarch.text.genmem.examples import Case, reference_edit
+from memarch.text.genmem.roles import Executor, Writer, rewrites, screened
 from memarch.text.genmem.tasks import Task, Trajectory, is_right, observe
 
-Attempt = tuple[Address, str | None]
-"""The address that a rollout generated, and what it wrote after the lookup."""
+
+class Attempt(NamedTuple):
+    """The address that a rollout generated, the entry there, and what it then wrote."""
+
+    task: Task
+    address: Address
+    entry: str | None
+    reply: str | None
 
 
 class Reward(NamedTuple):
@@ -25,15 +30,11 @@ class Reward(NamedTuple):
     outcome: float
 
 
-def outcome_reward(with_memory: bool, without_memory: bool, partial: float) -> float:
-    return with_memory - without_memory + partial * (with_memory and without_memory)
-
-
 @dataclass(frozen=True)
 class Judge:
     """It knows the training tasks' topics, edits and answers, which the policy never sees."""
 
-    bank: FirstBank
+    addresses: dict[str, Address]
     executor: Executor
     rewriter: Writer
     """Stays fixed, so that an edit's reward does not move with the retriever."""
@@ -41,54 +42,56 @@ class Judge:
     partial: float
     longest: int
 
-    def trajectory(self, task: Task) -> Trajectory:
-        """How the task goes with the first bank's entry for it."""
-        support = self._supports(task, [self.bank.entries[self.bank.addresses[task.topic]]])[0]
-        (response,) = self.executor([(task, support)])
-        return observe(task, response, is_right(response, task.answer, self.match))
-
-    def reads(self, task: Task, attempts: Sequence[Attempt]) -> list[Reward]:
-        right = self.bank.addresses[task.topic]
-        supports = [prompts.parse_support(reply or "") for _, reply in attempts]
+    def trajectories(self, cases: Sequence[Case]) -> list[Trajectory]:
+        """How each task goes with its topic's entry."""
+        tasks = [case.task for case in cases]
+        written = self._supports(tasks, [case.entry for case in cases])
         return [
-            Reward(
-                format=float(bool(reply)),
-                strategy=float(bool(reply) and bool(support) == (address == right)),
-                address=shared_levels(address, right) / len(right),
-                outcome=outcome,
-            )
-            for (address, reply), support, outcome in zip(
-                attempts, supports, self._outcomes(task, supports), strict=True
-            )
+            observe(task, response, is_right(response, task.answer, self.match))
+            for task, response in zip(tasks, self.executor(tasks, written), strict=True)
         ]
 
-    def writes(self, task: Task, attempts: Sequence[Attempt]) -> list[Reward]:
+    def reads(self, attempts: Sequence[Attempt]) -> list[Reward]:
+        written = [prompts.parse_support(attempt.reply) for attempt in attempts]
+        outcomes = self._outcomes([attempt.task for attempt in attempts], written)
+        rewards = []
+        for attempt, support, outcome in zip(attempts, written, outcomes, strict=True):
+            valid, near = bool(attempt.reply), self._nearness(attempt)
+            rewards.append(Reward(valid, valid and bool(support) == (near == 1), near, outcome))
+        return rewards
+
+    def writes(self, attempts: Sequence[Attempt]) -> list[Reward]:
         """The outcome is that of the task done again with the edited entry."""
-        right = self.bank.addresses[task.topic]
         process, texts = [], []
-        for address, reply in attempts:
-            entry = self.bank.entries[address]
-            edit = screened(reply, entry, task, self.longest)
-            wanted = reference_edit(task, entry, about=address == right).operation
-            valid = isinstance(edit, Edit)
+        for attempt in attempts:
+            task, _, entry, reply = attempt
+            edit, near = screened(reply, entry, task, self.longest), self._nearness(attempt)
+            wanted = reference_edit(task, entry, about=near == 1).operation
             chosen = edit.operation if isinstance(edit, Edit) else None
-            process.append((valid, chosen == wanted, shared_levels(address, right) / len(right)))
+            process.append((chosen is not None, chosen == wanted, near))
             texts.append(edit.applied_to(entry) if isinstance(edit, Edit) else entry)
+        tasks = [attempt.task for attempt in attempts]
+        outcomes = self._outcomes(tasks, self._supports(tasks, texts))
         # A withdrawn rule has no later task, and doing the last one again would punish clearing.
-        withdrawn = task.edit == Edit("clear")
-        outcomes = (
-            [0.0] * len(texts) if withdrawn else self._outcomes(task, self._supports(task, texts))
-        )
         return [
-            Reward(float(valid), float(apt), near, outcome)
-            for (valid, apt, near), outcome in zip(process, outcomes, strict=True)
+            Reward(*terms, outcome=0.0 if task.edit == Edit("clear") else outcome)
+            for terms, task, outcome in zip(process, tasks, outcomes, strict=True)
         ]
 
-    def _supports(self, task: Task, entries: Sequence[str | None]) -> list[str]:
-        replies = iter(self.rewriter([prompts.rewrite(task.query, e) for e in entries if e]))
-        return [prompts.parse_support(next(replies) or "") if entry else "" for entry in entries]
+    def _supports(self, tasks: Sequence[Task], entries: Sequence[str | None]) -> list[str]:
+        return list(map(prompts.parse_support, rewrites(self.rewriter, tasks, entries)))
 
-    def _outcomes(self, task: Task, supports: Sequence[str]) -> list[float]:
-        responses = self.executor([(task, support) for support in ("", *supports)])
-        alone, *helped = (is_right(response, task.answer, self.match) for response in responses)
-        return [outcome_reward(success, alone, self.partial) for success in helped]
+    def _nearness(self, attempt: Attempt) -> float:
+        right = self.addresses[attempt.task.topic]
+        return shared_levels(attempt.address, right) / len(right)
+
+    def _outcomes(self, tasks: Sequence[Task], written: Sequence[str]) -> list[float]:
+        with_memory, without = (
+            self.executor(tasks, written),
+            self.executor(tasks, [""] * len(tasks)),
+        )
+        outcomes = []
+        for task, *responses in zip(tasks, with_memory, without, strict=True):
+            helped, alone = (is_right(response, task.answer, self.match) for response in responses)
+            outcomes.append(helped - alone + self.partial * (helped and alone))
+        return outcomes

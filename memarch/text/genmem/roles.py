@@ -1,6 +1,7 @@
 """The retriever's rewrite, the executor's answer and the evolver's edit, by any model."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from memarch.errors import UsageError, first_line
 from memarch.text.genmem import prompts
@@ -12,7 +13,7 @@ from memarch.text.models import LanguageModel, Request
 
 Writer = Callable[[Sequence[str]], list[str | None]]
 """A reply to each prompt, or None where it was cut off."""
-Executor = Callable[[Sequence[tuple[Task, str]]], list[str]]
+Executor = Callable[[Sequence[Task], Sequence[str]], list[str]]
 """An answer to each task, given a support that may be empty."""
 BATCH = 32
 
@@ -37,27 +38,34 @@ def model_executor(model: LanguageModel, max_tokens: int) -> Executor:
         return [r.text.strip() for r in model.generate([_request(t, max_tokens) for t in asked])]
 
     answer = remembered(write)
-    return lambda jobs: answer([prompts.execute(task, support) for task, support in jobs])
+    return lambda tasks, supports: answer(list(map(prompts.execute, tasks, supports)))
 
 
 def function_executor(function: Callable[[str, str, str], object]) -> Executor:
     """The function is given the query, the context and the support, and never the answer."""
 
-    def call(arguments: tuple[str, str, str]) -> str:
+    @cache
+    def call(query: str, context: str, support: str) -> str:
         try:
-            response = function(*arguments)
+            response = function(query, context, support)
         except Exception as error:  # a plug-in raises what it likes
-            cause = first_line(error)
-            raise UsageError(f"executor.plugin failed on {arguments[0]!r}: {cause}") from error
+            raise UsageError(f"executor.plugin failed on {query!r}: {first_line(error)}") from error
         if not isinstance(response, str):
             raise UsageError(f"executor.plugin must return text, not {type(response).__name__}")
         return response
 
-    def call_all(jobs: list[tuple[str, str, str]]) -> list[str]:
-        return [call(job) for job in jobs]
+    return lambda tasks, supports: [
+        call(task.query, task.context, own) for task, own in zip(tasks, supports, strict=True)
+    ]
 
-    answer = remembered(call_all)
-    return lambda jobs: answer([(task.query, task.context, support) for task, support in jobs])
+
+def rewrites(
+    retriever: Writer, tasks: Sequence[Task], entries: Sequence[str | None]
+) -> list[str | None]:
+    """The retriever's reply for each entry, and an empty one where there is none."""
+    asked = [prompts.rewrite(t.query, e) for t, e in zip(tasks, entries, strict=True) if e]
+    replies = iter(retriever(asked))
+    return [next(replies) if entry else "" for entry in entries]
 
 
 def screened(reply: str | None, entry: str | None, task: Task, longest: int) -> Edit | str:
@@ -65,7 +73,7 @@ def screened(reply: str | None, entry: str | None, task: Task, longest: int) -> 
     edit = None if reply is None else prompts.parse_edit(reply)
     if edit is None:
         return "cut off" if reply is None else "malformed"
-    if entry is None and edit.operation != "insert":
+    if entry is None and edit.operation not in ("insert", "retain"):
         return "no entry"
     if gives_away(edit.text, task.answer):
         return "holds the answer"

@@ -10,16 +10,9 @@ from memarch.text.genmem.addresses import AddressSpace
 from memarch.text.models import ModelSettings, named_as
 
 SMALL_MODEL = "google/flan-t5-small"
-METHODS = (
-    "genmem",
-    "frozen_bank",
-    "greedy",
-    "no_rl",
-    "tfidf",
-    "embedding",
-    "frozen_keys",
-    "no_memory",
-)
+ABLATIONS = ("frozen_bank", "greedy", "no_rl", "reranked")
+BASELINES = ("tfidf", "embedding", "frozen_keys", "labelled_keys")
+METHODS = ("genmem", *ABLATIONS, *BASELINES, "no_memory")
 ROLES = ("executor", "retriever", "evolver")
 MAPPINGS = ("query", "trajectory", "experience", "to_experience", "to_description")
 TRACE_STEPS = ("read_address", "rewrite", "write_address", "edit")
@@ -31,7 +24,7 @@ LEAST = {
     2: "stream.topics rl.group",
     5: "loop.candidates",
 }
-SHARES = "stream.drift stream.reworded codebook.weight mid.wrong_entries rl.clip"
+SHARES = "stream.drift stream.reworded codebook.weight mid.wrong_entries rl.clip loop.doubt"
 
 
 @dataclass
@@ -75,9 +68,9 @@ class PolicySettings:
 
 @dataclass
 class AlignSettings:
-    steps: int = 180
+    steps: int = 150
     batch: int = 16
-    lr: float = 1e-3
+    lr: float = 1.5e-3
     mix: list[float] = field(default_factory=lambda: [14.0, 3.0, 1.0, 1.0, 1.0])
     """Shares of the steps: from a query, a trajectory and an experience to the address, and from
     the address to the experience and to its description."""
@@ -85,25 +78,25 @@ class AlignSettings:
 
 @dataclass
 class MidSettings:
-    steps: int = 90
+    steps: int = 100
     batch: int = 12
-    lr: float = 7e-4
-    mix: list[float] = field(default_factory=lambda: [3.0, 2.0, 1.0, 4.0])
+    lr: float = 1e-3
+    mix: list[float] = field(default_factory=lambda: [2.0, 2.0, 1.0, 5.0])
     """Shares of the steps: the retriever's address and rewrite, the evolver's address and edit."""
     wrong_entries: float = 0.25
-    """The share of traces in which the lookup returns another topic's entry."""
+    """The share of tasks that are also shown with another topic's entry, here and in GRPO."""
 
 
 @dataclass
 class RlSettings:
-    steps: int = 12
-    contexts: int = 4
+    steps: int = 10
+    contexts: int = 16
     """Tasks in a step, for the retriever and the evolver in turn."""
     group: int = 8
     """Rollouts of each task."""
     updates: int = 1
     """Updates on each step's rollouts. The clipping acts from the second."""
-    lr: float = 3e-5
+    lr: float = 2e-4
     clip: float = 0.2
     kl: float = 0.04
     partial: float = 0.5
@@ -113,7 +106,10 @@ class RlSettings:
 @dataclass
 class LoopSettings:
     candidates: int = 8
-    """The beam's width, and the entries that each baseline hands to the reranker."""
+    """The beam's width, and the entries that each baseline finds."""
+    doubt: float = 0.05
+    """A write's lookup returns no entry if it is less confident than for all but this share of
+    the training tasks' new rules. With 0 it always returns one."""
     answer_tokens: int = 8
     """The longest reply of the executor."""
     text_tokens: int = 32
@@ -139,6 +135,8 @@ class PipelineSettings:
     """Embeds texts for the codebooks and for the embedding baselines."""
     reranker: str | None = "cross-encoder/ms-marco-MiniLM-L6-v2"
     """A cross-encoder. With null, every method keeps its own order of the candidates."""
+    rerank: list[str] = field(default_factory=lambda: ["tfidf"])
+    """Which of genmem and the baselines use the reranker. frozen_bank and no_rl follow genmem."""
     device: str = "auto"
     """Of the policy, the encoder and the reranker."""
     threads: int = 1
@@ -169,6 +167,7 @@ class PipelineSettings:
             raise UsageError("methods must name at least one method, and each only once")
         for kind, value, known in (
             *(("method", method, METHODS) for method in self.methods),
+            *(("method to rerank", method, ("genmem", *BASELINES)) for method in self.rerank),
             ("stream.match", self.stream.match, ("exact", "contains")),
         ):
             if value not in known:

@@ -13,18 +13,13 @@ from filelock import FileLock
 from memarch.digests import digest, fingerprint
 from memarch.files import reusable, write_atomically
 
-WIRING = "batching inputs pipeline"
-TRAINING = f"{WIRING} addresses examples policy prompts seeding tasks training"
-SCORING = f"{TRAINING} bank encoders indexes loop metrics roles search"
-SOURCES = {
-    "codebook": f"{WIRING} codebook encoders",
-    "align": TRAINING,
-    "mid": TRAINING,
-    "rl": f"{TRAINING} bank grpo rewards roles search",
-    "held_out": SCORING,
-    "loop": SCORING,
-}
-"""The modules whose code decides each stage's result."""
+STAGES = ("codebook", "align", "mid", "rl", "held_out", "loop")
+CODE = [
+    path
+    for path in sorted(Path(__file__).parent.glob("*.py"))
+    if path.stem not in ("plugins", "reader", "settings", "stages", "tables")
+]
+"""The code that decides a result. What the rest makes is known by its value, or is only shown."""
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +36,7 @@ class Stage(NamedTuple):
 
 def run_stage(out: Path, name: str, inputs: list[Any], make: Callable[[Path], Any]) -> Stage:
     """`make` fills a fresh folder and returns JSON data, whose file marks the stage as done."""
-    paths = (Path(__file__).with_name(f"{module}.py") for module in SOURCES[name].split())
-    folder = out / "stages" / f"{name}-{digest(inputs, fingerprint(*paths), length=12)}"
+    folder = out / "stages" / f"{name}-{digest(inputs, fingerprint(*CODE), length=12)}"
     with FileLock(out / ".running" / f"{folder.name}.lock"):
         if stage := _saved(folder):
             log.info("%s: already done", name)

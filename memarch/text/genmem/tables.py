@@ -2,35 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import itemgetter
 
 import numpy as np
 
 from memarch.results.extras import Extra, Value, chart, note, table
 from memarch.results.settings import DEFAULT
 from memarch.results.statistics import over_seeds, paired_difference, share_interval
-from memarch.text.genmem.bank import OPERATIONS
-from memarch.text.genmem.loop import Event
-from memarch.text.genmem.metrics import HITS, TOP
+from memarch.text.genmem.metrics import HITS, OUTCOMES, TOP, Event, select
 from memarch.text.genmem.settings import PipelineSettings
 from memarch.text.genmem.stages import Stage
 
-OUTCOMES = (*OPERATIONS, "rejected")
 STAGES = {"align": "alignment", "mid": "mid-training", "rl": "GRPO"}
 READING = (
     "The score is the task accuracy on held-out probes, scored before the first block of the "
-    "stream and after each. Every method starts from the same bank and has the same reranker and "
-    "executor. All but no_rl share the retriever's and the evolver's writing too, so the baselines "
-    "differ from genmem only in how they find an entry. The policy was trained on labelled "
-    "queries, and the baselines' indexes were not. Brackets are 95% intervals over one seed's "
+    "stream and after each. Every method starts from the same bank and has the same executor. All "
+    "but no_rl share the retriever's and the evolver's writing too, so the baselines differ from "
+    "genmem only in how they find an entry. Of the baselines, only labelled_keys is given the "
+    "labelled queries that the policy was trained on. Brackets are 95% intervals over one seed's "
     "tasks: they leave out the variation of training, which needs more seeds."
 )
-
-
-def select(events: Iterable[Event], **wanted: Any) -> list[Event]:
-    return [e for e in events if all(e[name] == value for name, value in wanted.items())]
 
 
 @dataclass(frozen=True)
@@ -107,30 +100,19 @@ class Exhibits:
             "On the first bank. Chance's candidate hit bounds what reranking alone could do.",
         )
         capacity, count = math.prod(self.settings.codebook.levels), len(book["addresses"])
-        yield self._table(
-            "Codebooks",
-            ["cosine weight", "loss", "experiences", "leaves used", "of", "leaf use"],
-            [
-                [
-                    f["weight"],
-                    f"{f['loss']:.3g}",
-                    count,
-                    f["leaves"],
-                    capacity,
-                    f"{f['leaves'] / capacity:.2%}",
-                ]
-                for f in book["fits"]
-            ],
-            "The first row is used; weight 0 is Euclidean. Loss is the mean squared error.",
-        )
+        rows = [
+            [weight, f"{loss:.3g}", count, leaves, capacity, f"{leaves / capacity:.2%}"]
+            for weight, loss, leaves in map(itemgetter("weight", "loss", "leaves"), book["fits"])
+        ]
+        columns = ["cosine weight", "loss", "experiences", "leaves used", "of", "leaf use"]
+        text = "The first row is used; weight 0 is Euclidean. Loss is the mean squared error."
+        yield self._table("Codebooks", columns, rows, text)
         for stage, label in STAGES.items():
             if lines := {name: line for name, line in self.stages[stage].result.items() if line}:
                 y = "reward" if stage == "rl" else "loss"
                 yield chart(self._title(f"The {y} in {label}"), lines, x="step", y=y)
-        costs: list[list[Value]] = [
-            [n, s.cpu_seconds, f"stages/{s.id}"] for n, s in self.stages.items()
-        ]
-        yield self._table("Stages", ["stage", "CPU seconds", "folder"], costs, "")
+        rows = [[name, s.cpu_seconds, f"stages/{s.id}"] for name, s in self.stages.items()]
+        yield self._table("Stages", ["stage", "CPU seconds", "folder"], rows, "")
 
     def _hit_names(self) -> dict[str, str]:
         levels = range(1, len(self.settings.codebook.levels) + 1)

@@ -136,6 +136,11 @@ def observe(task: Task, response: str, success: bool) -> Trajectory:
     return Trajectory(task.query, response, success, feedback)
 
 
+def outdates(task: Task) -> bool:
+    """Whether a training task follows another rule than the first bank's."""
+    return task.edit is not None and task.edit.operation in ("insert", "revise")
+
+
 def gives_away(text: str, answer: str) -> bool:
     return bool(_mention(answer).search(_composed(text)))
 
