@@ -28,13 +28,7 @@ class AddressSpace:
 
     @property
     def tokens(self) -> list[str]:
-        return [
-            _token(level, code) for level, size in enumerate(self.levels) for code in range(size)
-        ]
-
-    def offset(self, level: int) -> int:
-        """Where a level starts in `tokens`."""
-        return sum(self.levels[:level])
+        return [_token(n, code) for n, size in enumerate(self.levels) for code in range(size)]
 
     def spell(self, address: Address) -> str:
         return "".join(_token(level, code) for level, code in enumerate(address))

@@ -1,7 +1,7 @@
 """Residual k-means, which gives each first experience its address."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,27 +14,12 @@ from memarch.text.genmem.tasks import Experience
 Matrix = NDArray[np.float64]
 
 
-@dataclass(frozen=True)
-class Codebook:
+class Codebook(NamedTuple):
     centroids: list[Matrix]
     """[codes, width] for each level."""
-    weight: float
-    """w in (1 − w)‖r − c‖² + w(1 − cos(r, c)). At 0 the distance is Euclidean."""
-
-    def encode(self, vectors: Matrix) -> list[Address]:
-        residuals, codes = vectors, []
-        for centroids in self.centroids:
-            codes.append(distances(residuals, centroids, self.weight).argmin(1))
-            residuals = residuals - centroids[codes[-1]]
-        return [tuple(row) for row in np.stack(codes, 1).tolist()]
-
-    def decode(self, addresses: Sequence[Address]) -> Matrix:
-        codes = np.array(addresses).T
-        return np.sum([c[level] for c, level in zip(self.centroids, codes, strict=True)], 0)
-
-    def loss(self, vectors: Matrix) -> float:
-        """The squared error of the reconstruction, as a mean over vectors and dimensions."""
-        return float(np.mean((vectors - self.decode(self.encode(vectors))) ** 2))
+    addresses: list[Address]
+    loss: float
+    """The squared error of the reconstruction, as a mean over vectors and dimensions."""
 
 
 class FirstBank:
@@ -59,13 +44,16 @@ class FirstBank:
 
 def fit_codebook(vectors: Matrix, settings: CodebookSettings, weight: float, seed: int) -> Codebook:
     random, restarts = np.random.RandomState(seed), range(settings.restarts)
-    residuals, found = vectors, []
+    residuals, found, codes = vectors, [], []
     for size in settings.levels:
         starts = (kmeans_plusplus(residuals, size, random_state=random)[0] for _ in restarts)
         fits = [lloyd(residuals, start, weight, settings.iterations) for start in starts]
         found.append(fits[np.argmin([distances(residuals, c, weight).min(1).sum() for c in fits])])
-        residuals = residuals - found[-1][distances(residuals, found[-1], weight).argmin(1)]
-    return Codebook(found, weight)
+        codes.append(distances(residuals, found[-1], weight).argmin(1))
+        residuals = residuals - found[-1][codes[-1]]
+    return Codebook(
+        found, list(map(tuple, np.stack(codes, 1).tolist())), np.mean(residuals**2).item()
+    )
 
 
 def lloyd(points: Matrix, start: Matrix, weight: float, iterations: int) -> Matrix:
@@ -82,6 +70,7 @@ def lloyd(points: Matrix, start: Matrix, weight: float, iterations: int) -> Matr
 
 
 def distances(points: Matrix, centroids: Matrix, weight: float) -> Matrix:
+    """(1 − w)‖r − c‖² + w(1 − cos(r, c)). At w = 0 it is Euclidean."""
     products = points @ centroids.T
     lengths = np.linalg.norm(points, axis=1)[:, None]
     others = np.linalg.norm(centroids, axis=1)

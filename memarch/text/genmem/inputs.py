@@ -1,10 +1,11 @@
 """Opening the stream and the models, so that a bad one is refused before any training."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from memarch.digests import digest
-from memarch.errors import UsageError, first_line
+from memarch.errors import UsageError, blaming
 from memarch.text.genmem import prompts, roles
 from memarch.text.genmem.encoders import check_reranker, encoder_identity
 from memarch.text.genmem.generated import generate_stream
@@ -13,7 +14,7 @@ from memarch.text.genmem.reader import read_stream
 from memarch.text.genmem.settings import ROLES, PipelineSettings
 from memarch.text.genmem.tasks import Stream
 from memarch.text.local import LocalModel
-from memarch.text.models import LanguageModel, ModelSettings, Request, named_as, open_model
+from memarch.text.models import LanguageModel, ModelSettings, named_as, open_model
 
 BRIEFS = {"retriever": prompts.RETRIEVER_BRIEF, "evolver": prompts.EVOLVER_BRIEF}
 
@@ -43,10 +44,10 @@ class Inputs:
                     self.models[role] = open_model(chosen.on(device), out / "replies")
                 self.identities[role] = self.models[role].identity
         if executor := self.models.get("executor"):
-            for tasks in (self.stream.train, self.stream.probes[0], *self.stream.blocks):
-                for task in tasks:
-                    message = {"role": "user", "content": prompts.execute(task, "")}
-                    executor.check_fits(Request([message], settings.loop.answer_tokens))
+            for task in chain(self.stream.train, self.stream.probes[0], *self.stream.blocks):
+                executor.check_fits(
+                    roles.request(prompts.execute(task, ""), settings.loop.answer_tokens)
+                )
         self.identities["encoder"] = encoder_identity(settings.encoder)
         self.identities["reranker"] = settings.reranker and encoder_identity(settings.reranker)
         if settings.reranker:
@@ -71,11 +72,8 @@ def _open_stream(settings: PipelineSettings) -> tuple[Stream, str | None]:
     source, file = settings.stream, None
     if source.plugin:
         file = function_digest("stream.plugin", source.plugin)
-        function = load_function("stream.plugin", source.plugin)
-        try:
-            stream = function(settings.seed)
-        except Exception as error:  # a plug-in raises what it likes
-            raise UsageError(f"stream.plugin failed: {first_line(error)}") from error
+        with blaming("stream.plugin"):
+            stream = load_function("stream.plugin", source.plugin)(settings.seed)
         if not isinstance(stream, Stream):
             raise UsageError(f"stream.plugin must return a Stream, not {type(stream).__name__}")
     elif source.file:

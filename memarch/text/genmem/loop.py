@@ -80,7 +80,7 @@ class MemorySystem:
         return retrieval_scores(ranked, holders, len(self.bank.space.levels))
 
     def _calibrate(self, tasks: Sequence[Task]) -> None:
-        """Indexes score on different scales, so each is asked about rules that it has entries for."""
+        """Each index has a scale of its own, so it is tried on rules that it has entries for."""
         cues = [observe(task, "", False).cue for task in tasks if outdates(task)]
         if cues and self.index and self.evolver and self.settings.doubt:
             spread = cues[:: math.ceil(len(cues) / CALIBRATION_TASKS)]

@@ -69,14 +69,9 @@ class Pipeline:
         books = {weight: fitted(weight) for weight in (s.weight, 0.0)}
         levels = {f"level_{n}": c for n, c in enumerate(books[s.weight].centroids, 1)}
         save_file(levels, folder / "centroids.safetensors")
-        addresses = books[s.weight].encode(vectors)
-        return {
-            "addresses": {e.id: a for e, a in zip(experiences, addresses, strict=True)},
-            "fits": [
-                {"weight": w, "loss": book.loss(vectors), "leaves": len(set(book.encode(vectors)))}
-                for w, book in books.items()
-            ],
-        }
+        found = zip(experiences, books[s.weight].addresses, strict=True)
+        fits = [(weight, book.loss, len(set(book.addresses))) for weight, book in books.items()]
+        return {"addresses": {experience.id: a for experience, a in found}, "fits": fits}
 
     def _align(self, folder: Path) -> Curves:
         policy = PolicyModel(self.settings.policy.name, self.space, self.inputs.device)
@@ -109,13 +104,10 @@ class Pipeline:
         probes = [task for task in self.stream.probes[0] if task.topic in self.first.addresses]
         queries, scores = [task.query for task in probes], {}
         with TemporaryDirectory(dir=folder) as scratch, self._bank(Path(scratch, "bank")) as bank:
-            # Only the later two are kept loaded, for the loop.
-            for name, load in (
-                ("align", self._trained),
-                ("mid", self.trained),
-                ("rl", self.trained),
-            ):
-                memory = self._memory("genmem", bank, *load(name))
+            for name in ("align", "mid", "rl"):
+                # Only the later two are kept loaded, for the loop.
+                trained = self._trained(name) if name == "align" else self.trained(name)
+                memory = self._memory("genmem", bank, *trained)
                 scores[name] = list(map(memory.hits, probes, memory.ranked(queries, writing=False)))
         return scores
 

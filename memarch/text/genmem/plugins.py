@@ -1,7 +1,6 @@
 """A user's executor or stream, named as FILE.py:FUNCTION or MODULE:FUNCTION."""
 
 import ast
-import contextlib
 import importlib
 import runpy
 import sys
@@ -11,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from memarch.digests import digest, essential_code
-from memarch.errors import UsageError, first_line
+from memarch.errors import UsageError, blaming
 from memarch.files import user_path
 
 
 def load_function(setting: str, name: str) -> Callable[..., Any]:
     where, function, path = _located(setting, name)
-    with _loading(setting, where):
+    with blaming(f"{setting}: loading {where}"):
         names = runpy.run_path(str(path)) if path else vars(importlib.import_module(where))
     if not callable(names.get(function)):
         raise UsageError(f"{setting}: {where} has no function {function!r}")
@@ -28,7 +27,7 @@ def function_digest(setting: str, name: str) -> str:
     """Of its file and of what that imports from its own folder. The file is read, and not run."""
     where, function, path = _located(setting, name)
     folder, code = path.parent if path else Path.cwd(), dict[Path, str]()
-    with _loading(setting, where):
+    with blaming(f"{setting}: loading {where}"):
         if not path and not (spec := find_spec(where)):
             raise ModuleNotFoundError(f"No module named {where!r}")
         pending = [path or Path(str(spec and spec.origin))]
@@ -62,11 +61,3 @@ def _located(setting: str, name: str) -> tuple[str, str, Path | None]:
     if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
         sys.path.append(folder)
     return where, function, path
-
-
-@contextlib.contextmanager
-def _loading(setting: str, where: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a plug-in raises what it likes
-        raise UsageError(f"{setting}: {where} failed to load: {first_line(error)}") from error

@@ -197,7 +197,7 @@ class PolicyModel:
         return pad_sequence(tensors, batch_first=True, padding_side=side)
 
     def _token(self, level: int, code: int) -> int:
-        return self.first + self.space.offset(level) + code
+        return self.first + sum(self.space.levels[:level]) + code
 
     def _tokens(self, address: Address) -> Tokens:
         return tuple(self._token(level, code) for level, code in enumerate(address))

@@ -24,25 +24,11 @@ EVOLVER_BRIEF = (
 )
 EDIT = re.compile(rf"({'|'.join(OPERATIONS)})(?:\s*:\s*(.*)|\.?)", re.IGNORECASE | re.DOTALL)
 
-
-def read_address(query: str) -> str:
-    return f"Read: {query}"
-
-
-def write_address(cue: str) -> str:
-    return f"Write: {cue}"
-
-
-def entry_address(text: str) -> str:
-    return f"Entry: {text}"
-
-
-def recite(address: str) -> str:
-    return f"Recite {address}"
-
-
-def describe(address: str) -> str:
-    return f"Describe {address}"
+read_address = "Read: {}".format
+write_address = "Write: {}".format
+entry_address = "Entry: {}".format
+recite = "Recite {}".format
+describe = "Describe {}".format
 
 
 def rewrite(query: str, entry: str) -> str:

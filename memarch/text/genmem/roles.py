@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from memarch.errors import UsageError, first_line
+from memarch.errors import UsageError, blaming
 from memarch.text.genmem import prompts
 from memarch.text.genmem.bank import Edit
 from memarch.text.genmem.batching import remembered
@@ -27,7 +27,7 @@ def policy_writer(policy: PolicyModel, max_tokens: int) -> Writer:
 
 def model_writer(model: LanguageModel, brief: str, max_tokens: int) -> Writer:
     def write(asked: list[str]) -> list[str | None]:
-        replies = model.generate([_request(f"{brief}\n\n{text}", max_tokens) for text in asked])
+        replies = model.generate([request(f"{brief}\n\n{text}", max_tokens) for text in asked])
         return [reply.text if reply.finish == "stop" else None for reply in replies]
 
     return remembered(write)
@@ -35,7 +35,7 @@ def model_writer(model: LanguageModel, brief: str, max_tokens: int) -> Writer:
 
 def model_executor(model: LanguageModel, max_tokens: int) -> Executor:
     def write(asked: list[str]) -> list[str]:
-        return [r.text.strip() for r in model.generate([_request(t, max_tokens) for t in asked])]
+        return [r.text.strip() for r in model.generate([request(t, max_tokens) for t in asked])]
 
     answer = remembered(write)
     return lambda tasks, supports: answer(list(map(prompts.execute, tasks, supports)))
@@ -46,10 +46,8 @@ def function_executor(function: Callable[[str, str, str], object]) -> Executor:
 
     @cache
     def call(query: str, context: str, support: str) -> str:
-        try:
+        with blaming(f"executor.plugin on {query!r}"):
             response = function(query, context, support)
-        except Exception as error:  # a plug-in raises what it likes
-            raise UsageError(f"executor.plugin failed on {query!r}: {first_line(error)}") from error
         if not isinstance(response, str):
             raise UsageError(f"executor.plugin must return text, not {type(response).__name__}")
         return response
@@ -82,5 +80,5 @@ def screened(reply: str | None, entry: str | None, task: Task, longest: int) -> 
     return Edit("retain") if (edit.operation, edit.text) == ("revise", entry) else edit
 
 
-def _request(prompt: str, max_tokens: int) -> Request:
+def request(prompt: str, max_tokens: int) -> Request:
     return Request([{"role": "user", "content": prompt}], max_tokens)

@@ -1,5 +1,6 @@
 """Saved stages, each named by everything that went into it, so that a rerun resumes."""
 
+import contextlib
 import json
 import logging
 import shutil
@@ -37,10 +38,13 @@ class Stage(NamedTuple):
 def run_stage(out: Path, name: str, inputs: list[Any], make: Callable[[Path], Any]) -> Stage:
     """`make` fills a fresh folder and returns JSON data, whose file marks the stage as done."""
     folder = out / "stages" / f"{name}-{digest(inputs, fingerprint(*CODE), length=12)}"
+    marker = folder / "result.json"
     with FileLock(out / ".running" / f"{folder.name}.lock"):
-        if stage := _saved(folder):
-            log.info("%s: already done", name)
-            return stage
+        with contextlib.suppress(ValueError, TypeError):  # damaged
+            if reusable(marker):
+                stage = Stage(folder, **json.loads(marker.read_bytes()))
+                log.info("%s: already done", name)
+                return stage
         if folder.exists():
             shutil.rmtree(folder)
         folder.mkdir(parents=True)
@@ -48,14 +52,6 @@ def run_stage(out: Path, name: str, inputs: list[Any], make: Callable[[Path], An
         start = time.process_time()
         done = {"result": make(folder), "cpu_seconds": round(time.process_time() - start, 1)}
         text = json.dumps(done, allow_nan=False)
-        write_atomically(folder / "result.json", text)
+        write_atomically(marker, text)
         # Read back, so that a first run and a resumed one go on with the same values.
         return Stage(folder, **json.loads(text))
-
-
-def _saved(folder: Path) -> Stage | None:
-    path = folder / "result.json"
-    try:
-        return Stage(folder, **json.loads(path.read_bytes())) if reusable(path) else None
-    except (ValueError, TypeError):  # damaged
-        return None

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 import numpy as np
 
@@ -44,11 +43,9 @@ class Exhibits:
         rivals = select(self.stages["loop"].result, method="genmem", phase="probe", block=last)
         gap = None
         if rivals and method != "genmem":
-            pairs = zip(probes[-1], rivals, strict=True)
-            gap = paired_difference(
-                np.array([[a["correct"] - b["correct"] for a, b in pairs]], float)
-            )
-        accuracies = (_shown(part, "correct") for part in (probes[0], probes[-1], tasks))
+            gains = [a["correct"] - b["correct"] for a, b in zip(probes[-1], rivals, strict=True)]
+            gap = paired_difference(np.array([gains], float))
+        accuracies = (_shown(part, "correct")[0] for part in (probes[0], probes[-1], tasks))
         yield self._table(
             "Task accuracy",
             ["method", "probes, before", "probes, after", "stream", "after, less genmem's"],
@@ -57,11 +54,9 @@ class Exhibits:
         )
         if reads:
             names = self._hit_names()
-            row = [method, *(_shown(probes[-1], name) for name in names)]
+            columns, row = ["method", *names.values()], [method, *_shown(probes[-1], *names)]
             text = "A topic with no entry is a miss. The ids that a baseline gives have no meaning."
-            yield self._table(
-                "Retrieval after the last block", ["method", *names.values()], [row], text
-            )
+            yield self._table("Retrieval after the last block", columns, [row], text)
         if "operation" in tasks[0]:
             yield self._operations(method, tasks)
         for name, label in {"correct": "accuracy", **(HITS if reads else {})}.items():
@@ -69,10 +64,8 @@ class Exhibits:
             yield chart(self._title(f"Probes' {label}"), {method: line}, x="block", y=label)
 
     def _operations(self, method: str, tasks: list[Event]) -> Extra:
-        shares = (
-            share_interval([task["operation"] == name for task in tasks]).text()
-            for name in OUTCOMES
-        )
+        done = [{name: task["operation"] == name for name in OUTCOMES} for task in tasks]
+        shares = _shown(done, *OUTCOMES)
         distances = [task["edit_distance"] for task in tasks if "edit_distance" in task]
         reasons = Counter(task["reason"] for task in tasks if "reason" in task)
         rejections = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
@@ -85,24 +78,21 @@ class Exhibits:
 
     def _training(self) -> Iterator[Extra]:
         book, names = self.stages["codebook"].result, self._hit_names()
-        entries, width = book["fits"][0]["leaves"], self.settings.loop.candidates
+        (_, _, entries), width = book["fits"][0], self.settings.loop.candidates
         held_out = self.stages["held_out"].result
         rows: list[list[Value]] = [
-            [f"after {STAGES[stage]}", len(scores), *(_shown(scores, name) for name in names)]
+            [f"after {STAGES[stage]}", len(scores), *_shown(scores, *names)]
             for stage, scores in held_out.items()
         ]
         chances = [f"{min(count / entries, 1):.3f}" for count in (width, 1, TOP)]
         rows.append(["chance", None, *chances, *[None] * (len(names) - len(chances))])
-        yield self._table(
-            "The policy on held-out queries",
-            ["policy", "queries", *names.values()],
-            rows,
-            "On the first bank. Chance's candidate hit bounds what reranking alone could do.",
-        )
+        columns = ["policy", "queries", *names.values()]
+        text = "On the first bank. Chance's candidate hit bounds what reranking alone could do."
+        yield self._table("The policy on held-out queries", columns, rows, text)
         capacity, count = math.prod(self.settings.codebook.levels), len(book["addresses"])
         rows = [
             [weight, f"{loss:.3g}", count, leaves, capacity, f"{leaves / capacity:.2%}"]
-            for weight, loss, leaves in map(itemgetter("weight", "loss", "leaves"), book["fits"])
+            for weight, loss, leaves in book["fits"]
         ]
         columns = ["cosine weight", "loss", "experiences", "leaves used", "of", "leaf use"]
         text = "The first row is used; weight 0 is Euclidean. Loss is the mean squared error."
@@ -128,5 +118,5 @@ class Exhibits:
         return title if self.variant == DEFAULT else f"{title} ({self.variant})"
 
 
-def _shown(events: Sequence[Event], name: str) -> str:
-    return share_interval([event[name] for event in events]).text()
+def _shown(events: Sequence[Event], *names: str) -> list[str]:
+    return [share_interval([event[name] for event in events]).text() for name in names]

@@ -2,7 +2,6 @@ import pytest
 
 from memarch.text.genmem.addresses import AddressSpace
 from memarch.text.genmem.generated import generate_stream
-from memarch.text.genmem.seeding import consolidate
 from tests.text.genmem.making import LEVELS, SMALL_STREAM, save_model
 
 
@@ -27,5 +26,7 @@ def stream():
 
 @pytest.fixture(scope="session")
 def first(stream):
+    from memarch.text.genmem.codebook import FirstBank
+
     ids = [experience.id for experience in stream.experiences]
-    return consolidate(stream.experiences, {k: (n % 4, n // 4, n % 2) for n, k in enumerate(ids)})
+    return FirstBank(stream.experiences, {k: (n % 4, n // 4, n % 2) for n, k in enumerate(ids)})

@@ -10,8 +10,7 @@ from sklearn.cluster import KMeans
 
 from memarch.text.genmem import Experience
 from memarch.text.genmem.addresses import AddressSpace, shared_levels
-from memarch.text.genmem.codebook import Codebook, distances, fit_codebook, lloyd
-from memarch.text.genmem.seeding import consolidate
+from memarch.text.genmem.codebook import FirstBank, distances, fit_codebook, lloyd
 from memarch.text.genmem.settings import CodebookSettings
 
 POINTS = np.random.default_rng(0).normal(size=(200, 6))
@@ -56,9 +55,8 @@ def test_euclidean_kmeans_equals_scikit_learns():
 
 
 def test_the_cosine_can_change_a_code():
-    centroids, point = [np.array([[0.1, 0.1], [0.8, 0.0]])], np.array([[0.3, 0.0]])
-    assert Codebook(centroids, 0).encode(point) == [(0,)]
-    assert Codebook(centroids, 0.5).encode(point) == [(1,)]
+    centroids, point = np.array([[0.1, 0.1], [0.8, 0.0]]), np.array([[0.3, 0.0]])
+    assert [distances(point, centroids, weight).argmin() for weight in (0, 0.5)] == [0, 1]
 
 
 @pytest.mark.parametrize("weight", [0, 0.5])
@@ -66,20 +64,20 @@ def test_planted_levels_are_recovered(weight):
     coarse, fine = 10 * np.eye(8)[:4], np.eye(8)[4:7]
     planted = list(product(range(4), range(3)))
     vectors = np.array([coarse[a] + fine[b] for a, b in planted])
-    book = fit_codebook(vectors, [4, 3], weight, iterations=20, restarts=3, seed=0)
-    found = book.encode(vectors)
+    book = fit_codebook(vectors, CodebookSettings([4, 3]), weight, seed=0)
+    found = book.addresses
     for level in (0, 1):
         renamed = {(a[level], b[level]) for a, b in zip(planted, found, strict=True)}
         assert len(renamed) == len({code for _, code in renamed}) == (4, 3)[level]
-    assert book.loss(vectors) == pytest.approx(0, abs=1e-20)
+    assert book.loss == pytest.approx(0, abs=1e-20)
     # One level leaves each vector's distance from the mean of three unit axes.
-    assert Codebook(book.centroids[:1], weight).loss(vectors) == pytest.approx(2 / 3 / 8)
+    assert fit_codebook(vectors, CodebookSettings([4]), weight, 0).loss == pytest.approx(2 / 3 / 8)
 
 
 def test_equal_vectors_share_an_address_and_are_consolidated():
     vectors = POINTS[[0, 0, 0, 1]]
-    found = fit_codebook(vectors, [3, 2], 0.5, 20, 3, seed=0).encode(vectors)
+    found = fit_codebook(vectors, CodebookSettings([3, 2]), 0.5, seed=0).addresses
     experiences = [Experience(*pair) for pair in zip("abcd", ["X.", "Y.", "X.", "Z."], strict=True)]
-    bank = consolidate(experiences, dict(zip("abcd", found, strict=True)))
+    bank = FirstBank(experiences, dict(zip("abcd", found, strict=True)))
     assert bank.entries == {found[0]: "X. Y.", found[3]: "Z."}
     assert bank.topics() == {found[0]: {"a", "b", "c"}, found[3]: {"d"}}

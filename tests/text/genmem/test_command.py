@@ -17,10 +17,12 @@ from memarch.sweep.kinds.genmem import GenMemSettings
 from memarch.text.genmem import Bank
 from memarch.text.genmem.plugins import function_digest
 from memarch.text.genmem.settings import METHODS
+from tests.text.genmem.making import LEVELS, SMALL_STREAM
 
 DOCS = Path(__file__).parents[3] / "docs" / "genmem.md"
 SMALL = (
-    "codebook.levels=[4,3,2] align.steps=5 mid.steps=5 rl.steps=1 rl.group=2 loop.text_tokens=12"
+    "codebook.levels=[4,3,2] align.steps=5 mid.steps=5 rl.steps=1 rl.group=2 rl.contexts=2"
+    " loop.text_tokens=12"
 )
 STREAM = "stream.topics=8 stream.blocks=2 stream.block_tasks=3 stream.probes=6"
 STAGES = ["codebook", "align", "mid", "rl", "held_out", "loop"]
@@ -102,6 +104,28 @@ def baseline(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [
+        ({}, {"reranked", *GenMemSettings().rerank}),
+        ({"rerank": ["genmem"]}, {"genmem", "frozen_bank", "no_rl", "reranked"}),
+        ({"reranker": None}, set()),
+    ],
+)
+def test_the_reranker_serves_only_the_methods_that_ask(models, tmp_path, first, extra, expected):
+    from memarch.text.genmem.inputs import Inputs
+    from memarch.text.genmem.pipeline import Pipeline
+
+    settings = GenMemSettings(stream=SMALL_STREAM, encoder=str(models["encoder"]))
+    settings.policy.name = settings.executor.name = str(models["t5"])
+    settings.codebook.levels = list(LEVELS)
+    settings = replace(settings, **{"reranker": str(models["reranker"]), **extra})
+    pipeline = Pipeline(Inputs(settings, tmp_path), tmp_path, print)
+    pipeline.first = first
+    assert {m for m in METHODS if pipeline._memory(m, None, None, None).reranker} == expected
+    assert "genmem" not in GenMemSettings().rerank
+
+
 def test_a_sweep_is_skipped_when_done_and_redone_by_force(genmem, baseline, unpublished, capsys):
     sweep = f"{baseline} -m seed=0,1 hydra/launcher=basic"
     assert genmem(sweep) == (0, STAGES * 2)
@@ -177,6 +201,8 @@ def test_the_docs_records_are_a_stream(tmp_path):
     [
         ("align.stpes=3", "did you mean 'align.steps'"),
         ("methods=[genmem,tfdif]", "did you mean 'tfidf'"),
+        ("rerank=[greedy]", "unknown method to rerank 'greedy'"),
+        ("loop.doubt=2", "loop.doubt must be at most 1"),
         ("rl.group=1", "rl.group must be at least 2"),
         ("rl.kl=inf", "rl.kl must be a finite number"),
         ("codebook.weight=2", "codebook.weight must be at most 1"),

@@ -10,16 +10,18 @@ pytest.importorskip("sklearn")
 
 from memarch.errors import UsageError
 from memarch.text.genmem import Bank, Edit, Stream, Task
+from memarch.text.genmem.batching import remembered
 from memarch.text.genmem.indexes import (
     ContentIndex,
     GeneratedIndex,
     embedding_similarity,
     tfidf_similarity,
 )
-from memarch.text.genmem.loop import Loop, MemorySystem
+from memarch.text.genmem.loop import MemorySystem
 from memarch.text.genmem.metrics import edit_distance, retrieval_scores
 from memarch.text.genmem.roles import function_executor, screened
 from memarch.text.genmem.search import AddressSearch
+from memarch.text.genmem.settings import LoopSettings
 from tests.text.genmem.making import LEVELS, follow_the_support
 
 RECORD = "city: Oslo, day: Monday"
@@ -50,14 +52,16 @@ def memory(tmp_path):
             bank.write(SOFA, Edit("insert", "sofa by city"))
             bank.write(LAMP, Edit("insert", "lamp by city"))
             topics = {SOFA: {"sofa"}, LAMP: {"lamp"}}
-            return MemorySystem(name, bank, topics, index, copy_the_entry, evolver)
+            roles = copy_the_entry, evolver, function_executor(follow_the_support)
+            settings = LoopSettings(entry_characters=40)
+            return MemorySystem(name, bank, topics, index, shared_words, *roles, "exact", settings)
 
         yield make
 
 
-def run(memories, tasks, probes=(PROBE, PROBE), executor=follow_the_support):
-    loop = Loop(memories, function_executor(executor), shared_words, "exact", longest=40)
-    return loop.run(Stream([], [], [tasks], [[probe] for probe in probes]))
+def run(memories, tasks, probes=(PROBE, PROBE), train=()):
+    stream = Stream([], train, [tasks], [[probe] for probe in probes])
+    return [event for memory in memories for event in memory.run(stream)]
 
 
 def column(events, method, name):
@@ -90,6 +94,7 @@ def test_the_evolver_never_sees_an_answer_or_a_probe(memory):
 
     right, wrong = (Task("my sofa", a, "sofa", RECORD, f"It was {a}!") for a in ("Oslo", "Lima"))
     run([memory("m", ContentIndex(similarity, 5), evolver)], [right, wrong])
+    asked = list(dict.fromkeys(asked))
     assert len(asked) == 2
     assert "oslo" not in asked[0].lower()
     assert "lima" not in " ".join([asked[1], *cues]).lower()
@@ -103,7 +108,7 @@ def test_nothing_can_write_during_a_probe(memory):
         own.bank.write(SOFA, Edit("clear"))
 
     with pytest.raises(UsageError, match="readonly"):
-        run([own], [CHANGE], executor=executor)
+        run([replace(own, executor=function_executor(executor))], [CHANGE])
 
 
 def test_hits_follow_what_each_entry_was_written_for(memory):
@@ -149,11 +154,70 @@ def test_frozen_keys_keep_finding_a_reworded_entry_and_rebuilt_ones_do_not(memor
     assert WORDS.candidates(own.bank, ["couch", "lamp"], False) == [[SOFA, LAMP], [LAMP, SOFA]]
 
 
+def test_labelled_keys_are_found_by_their_queries(memory):
+    def embed(texts):
+        return np.array(
+            [[word in text for word in ("by", "couch", "cot")] for text in texts], float
+        )
+
+    bank, similarity = memory("m").bank, embedding_similarity(embed)
+    index = ContentIndex(similarity, 1, frozen_keys=True, queries={LAMP: ["a couch"]})
+    bank.write(bed := index.place(bank, "my cot"), Edit("insert", "bed by day"))
+    assert index.candidates(bank, ["couch", "cot"], writing=False) == [[LAMP], [bed]]
+    assert index.confidence(bank, ["couch"]) == pytest.approx([0.5**0.5])
+
+
+@pytest.mark.parametrize(
+    ("doubt", "operations", "entries"),
+    [
+        (0.05, ["insert", "retain", "revise"], ["sofa by day", "bed by day", "lamp by city"]),
+        (0, ["revise", "retain", "revise"], ["sofa by day", "lamp by city"]),
+    ],
+)
+def test_a_doubtful_lookup_leads_to_an_insertion_not_an_overwrite(
+    memory, doubt, operations, entries
+):
+    def evolver(prompts):
+        """Like a small policy, it cannot tell whether an entry is about the request."""
+        found = (re.search("Entry: (.*)\nFeedback: (.*)", prompt).groups() for prompt in prompts)
+        return [
+            "retain" if rule == "none" else f"{'insert' if entry == 'none' else 'revise'}: {rule}"
+            for entry, rule in found
+        ]
+
+    def task(topic):
+        rule = f"{topic} by day"
+        return Task(f"my {topic}", "Monday", topic, RECORD, rule, edit=Edit("revise", rule))
+
+    own = replace(memory("m", evolver=evolver), settings=LoopSettings(doubt=doubt))
+    tasks = [
+        task("bed"),
+        Task("unheard of", "x", context=RECORD),
+        replace(task("sofa"), query="sofa city sofa"),
+    ]
+    events = run([own], tasks, train=[task("sofa"), task("lamp")])
+    assert column(events, "m", "operation")[1:-1] == operations
+    assert list(own.bank.entries().values()) == entries
+
+
+def test_a_block_is_asked_in_one_batch_but_for_what_it_changes(memory):
+    calls = []
+
+    def retriever(prompts):
+        calls.append(len(prompts))
+        return copy_the_entry(prompts)
+
+    lamps = [Task(f"lamp {n}", "Oslo", "lamp", RECORD) for n in range(5)]
+    own = replace(memory("m"), retriever=remembered(retriever))
+    events = run([own], [CHANGE, *lamps, replace(CHANGE, feedback="")])
+    assert calls == [1, 6, 1, 1]  # a probe, the block, the revised entry, a probe
+    assert column(events, "m", "correct")[1:-1] == [False, *[True] * 6]
+
+
 def test_the_reranker_decides_among_the_candidates(memory):
     own = memory("m", ContentIndex(lambda cues, keys: np.array([[0.0, 1.0]]), 5))
-    assert own.ranked(["the sofa"], shared_words, writing=False) == [[SOFA, LAMP]]
-    # Ties keep the index's order, which reranker=null relies on.
-    assert own.ranked(["neither"], shared_words, writing=False) == [[LAMP, SOFA]]
+    assert own.ranked(["the sofa"], writing=False) == [[SOFA, LAMP]]
+    assert replace(own, reranker=None).ranked(["the sofa"], writing=False) == [[LAMP, SOFA]]
 
 
 def test_a_revision_does_not_change_who_finds_a_generated_address(memory, policy):
