@@ -40,8 +40,9 @@ class Cases:
                 self.versions[bank.addresses[task.topic]].append(edited)
 
     def reads(self, task: Task) -> list[Case]:
-        # The retriever sees the revised entry, or it could learn each topic's rule by heart.
-        entry = task.edit.text if task.edit and outdates(task) else self.bank.entry(task.topic)
+        # The retriever sees the edited entry, or it could learn each topic's rule by heart.
+        first = self.bank.entry(task.topic)
+        entry = (task.edit and task.edit.applied_to(first)) or first
         return [Case(task, entry), *self._sometimes(self.missing, Case(task, None))]
 
     def writes(self, task: Task) -> list[Case]:
