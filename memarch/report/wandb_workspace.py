@@ -1,4 +1,7 @@
-"""The layout of one sweep's wandb workspace. It needs the `workspace` extra."""
+"""The layout of one sweep's wandb workspace. It needs the `workspace` extra.
+
+wandb_process.py runs it by its path, so it may import nothing of memarch.
+"""
 
 from typing import Any
 
@@ -7,21 +10,16 @@ def build_workspace(entity: str, project: str, group: str) -> Any:
     from wandb_workspaces import expr, workspaces
     from wandb_workspaces.reports import v2 as reports
 
-    def chart(axis: str, column: str) -> Any:
-        return reports.CustomChart.from_table(
-            f"recall/{axis}_table",
-            chart_fields={"x": column, "y": "recall", "stroke": "layer"},
-            chart_strings={"title": f"Recall against {column}"},
-        )
-
-    curves = [chart("delay", "delay"), chart("interference", "interference")]
-    curves.append(chart("bytes", "log2 bytes"))
-    for curve in curves:
-        curve.chart_name = "wandb/line/v0"
+    axes = ("delay", "interference", "bytes")
+    curves = [reports.MediaBrowser(media_keys=[f"recall/{axis}"]) for axis in axes]
     sections = {
         "Recall": curves,
-        "Results": [reports.WeavePanelSummaryTable(table_name="results")],
-        "Training": [reports.LinePlot(x="Step", y=[f"train/{y}"]) for y in ("loss", "validation")],
+        "Results": [reports.WeavePanelSummaryTable(table_name=n) for n in ("scorecard", "results")],
+        "Training": [
+            reports.LinePlot(x=f"{section}/step", y=[f"{section}/{metric}"])
+            for section in ("live", "train")
+            for metric in ("loss", "validation")
+        ],
     }
     in_group = expr.And(expr.Metric("Group") == group)
     return workspaces.Workspace(

@@ -4,11 +4,12 @@ from functools import partial
 import pytest
 
 from benchmarks.synthetic_records import made_up_record
-from memarch.report import dashboard, ranking
+from memarch.report import ranking
 from memarch.report.latex import latex_tables
 from memarch.report.terminal import Printer, print_summary
 from memarch.results.leaderboard import leaderboard
 from memarch.results.panels import build_panels
+from memarch.results.scorecard import scorecards
 from tests.results.making import TABLE, boards_of, condition, flat, lines_of
 
 
@@ -28,6 +29,14 @@ def test_different_problems_get_different_panels(other):
     assert len({panel.title for panel in panels}) == 2
 
 
+def test_one_layer_under_two_protocols_is_not_pooled():
+    boards = boards_of([flat(0.2, protocol_version=1), flat(0.8)])
+    assert [[s.recall.mean for s in board] for board in boards.values()] == [
+        pytest.approx([0.2]),
+        pytest.approx([0.8]),
+    ]
+
+
 def test_variants_are_not_pooled():
     common = {"protocol": "train.steps=9"}
     lines = lines_of(
@@ -40,6 +49,16 @@ def test_variants_are_not_pooled():
         "a": "0.200",
         "a layer.heads=2": "0.800",
     }
+
+
+def test_tuning_that_every_layer_shares_is_said_once_in_the_title():
+    records = [
+        flat(0.2, variant="backend=torch layer.heads=2 train.lr=0.04"),
+        flat(0.8, "b", variant="layer.heads=2 train.lr=0.04"),
+    ]
+    (panel,) = build_panels(records)
+    assert panel.title.endswith("float32, train.lr=0.04")
+    assert [s.label for s in panel.series] == ["a backend=torch layer.heads=2", "b layer.heads=2"]
 
 
 def test_a_lost_seed_is_marked_and_is_not_a_zero():
@@ -128,8 +147,8 @@ def test_a_layer_that_lost_seeds_is_shown_after_the_ranked_ones(lost):
     sorted_by = {name: entry.value for name, entry in lucky.entries().items()}
     assert [sorted_by[name] for name in ("recall", "half delay", "bits/bit")] == [None] * 3
     assert list(ranking._best_first(panel, leaderboard(panel))) == ["z", "lucky"]
-    page = dashboard._panel(panel, leaderboard(panel), records)  # colours and frontiers use recall
-    assert [bool(series["recall"]) for series in page["series"]] == [True, False]
+    (card,) = scorecards(boards_of(records))  # the page's ranks and frontiers use the estimate
+    assert [bool(score.estimate) for score in card.columns[0].scores] == [True, False]
 
 
 def test_summary_figures_of_a_memory_that_keeps_eight_facts():
