@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors.numpy import save_file
@@ -103,7 +102,7 @@ class Pipeline:
         """Each stage's policy on the first bank, with the probes whose entry is in it."""
         probes = [task for task in self.stream.probes[0] if task.topic in self.first.addresses]
         queries, scores = [task.query for task in probes], {}
-        with TemporaryDirectory(dir=folder) as scratch, self._bank(Path(scratch, "bank")) as bank:
+        with self._bank(Path(":memory:")) as bank:
             for name in ("align", "mid", "rl"):
                 # Only the later two are kept loaded, for the loop.
                 trained = self._trained(name) if name == "align" else self.trained(name)

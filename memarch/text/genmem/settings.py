@@ -89,7 +89,7 @@ class MidSettings:
 
 @dataclass
 class RlSettings:
-    steps: int = 10
+    steps: int = 8
     contexts: int = 16
     """Tasks in a step, for the retriever and the evolver in turn."""
     group: int = 8
@@ -122,6 +122,8 @@ class LoopSettings:
 class ExecutorSettings(ModelSettings):
     name: str = SMALL_MODEL
     """A Hugging Face name or a folder; with an endpoint, the name that the server knows."""
+    batch: int = 32
+    """Replies that a local model writes at once."""
     plugin: str | None = None
     """FILE.py:FUNCTION or MODULE:FUNCTION, in place of a model. It takes the query, the context
     and the support, and returns the answer."""
