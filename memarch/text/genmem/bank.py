@@ -38,6 +38,9 @@ class Edit:
             needs = "needs a" if self.operation in WITH_TEXT else "takes no"
             raise UsageError(f"{self.operation} {needs} text")
 
+    def __str__(self) -> str:
+        return f"{self.operation}: {self.text}" if self.text else self.operation
+
     def applied_to(self, old: str | None) -> str | None:
         """What the slot holds afterwards."""
         if self.operation == "merge":

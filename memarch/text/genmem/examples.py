@@ -99,9 +99,7 @@ def trace_pools(policy: PolicyModel, stream: Stream, cases: Cases) -> Pools:
             success = bool(own) and edit.operation != "revise"
             seen = observe(task, task.answer if success else mistake, success)
             if not gives_away(edit.text, task.answer):
-                edits.append(
-                    policy.text_segment(prompts.edit(seen, shown), prompts.spell_edit(edit))
-                )
+                edits.append(policy.text_segment(prompts.edit(seen, shown), str(edit)))
         pools["rewrite"].append(rewrites)
         pools["edit"] += [edits] if edits else []
     return pools

@@ -19,6 +19,7 @@ EVENTS = {"revise": 6, "insert": 2, "merge": 1, "clear": 1}
 TRAINING_EVENTS = {"none": 4, "revise": 4, "merge": 1, "clear": 1}
 WORDINGS = {"train": slice(0, 12), "stream": slice(12, 16), "probe": slice(16, 18)}
 """Each topic's 18 pairings of a phrasing with a name, shared out so that none is in two parts."""
+WITHDRAWN = "The {} rule is withdrawn."
 SPARE = 1.25
 """Topics that exist for each one in the first bank; the rest can arrive later."""
 
@@ -75,11 +76,11 @@ class _Desk:
             case "merge":
                 feedback, edit = _extension(rule, self.random.choice(LATER_GOODS))
             case "clear":
-                feedback, edit = _withdrawal(rule), Edit("clear")
+                feedback, edit = WITHDRAWN.format(rule.topic.id), Edit("clear")
             case _:
                 feedback, edit = "", None
         hint = f"What is the {rule.detail}?"
-        return replace(self._task(rule, query, feedback), hint=hint, edit=edit)
+        return replace(_task(rule, query, self._record(), feedback), hint=hint, edit=edit)
 
     def next_task(self) -> Task:
         random, rules = self.random, list(self.rules.values())
@@ -98,7 +99,7 @@ class _Desk:
                 return self._stream_task(rule, _extension(rule, good)[0])
         elif event == "clear" and len(rules) > self.settings.topics / 2:
             rule = self.rules.pop(random.choice(rules).topic.id)
-            return self._stream_task(rule, _withdrawal(rule))
+            return self._stream_task(rule, WITHDRAWN.format(rule.topic.id))
         else:
             # Half the requests return to a topic that has changed, where writing can pay.
             changed = [rule for rule in rules if rule.notice or rule.also]
@@ -122,7 +123,7 @@ class _Desk:
             for time, tasks in enumerate(probes):
                 # A topic that has yet to arrive is asked under the rule that it will bring.
                 rule = next(state[topic.id] for state in states[time:] if topic.id in state)
-                tasks.append(Task(query, record[rule.detail], topic.id, _spelt(record)))
+                tasks.append(_task(rule, query, record))
         return probes
 
     def _topics(self, count: int) -> list[Topic]:
@@ -151,11 +152,7 @@ class _Desk:
         if rule.also:
             phrase = self.random.choice(REQUESTS[rule.topic.kind])
             query = phrase.format(rule.also + rule.topic.branch)
-        return self._task(rule, query, feedback)
-
-    def _task(self, rule: Rule, query: str, feedback: str) -> Task:
-        record = self._record()
-        return Task(query, record[rule.detail], rule.topic.id, _spelt(record), feedback)
+        return _task(rule, query, self._record(), feedback)
 
     def _record(self) -> dict[str, str]:
         names = self.random.sample(list(DETAILS), len(DETAILS))
@@ -170,9 +167,6 @@ def _extension(rule: Rule, good: str) -> tuple[str, Edit]:
     return f"The {rule.topic.id} rule is extended. {text}", Edit("merge", text)
 
 
-def _withdrawal(rule: Rule) -> str:
-    return f"The {rule.topic.id} rule is withdrawn."
-
-
-def _spelt(record: dict[str, str]) -> str:
-    return ", ".join(f"{name}: {value}" for name, value in record.items())
+def _task(rule: Rule, query: str, record: dict[str, str], feedback: str = "") -> Task:
+    context = ", ".join(f"{name}: {value}" for name, value in record.items())
+    return Task(query, record[rule.detail], rule.topic.id, context, feedback)

@@ -1,15 +1,21 @@
-"""Opening the stream and the models, so that a bad one is refused before any training."""
+"""Opening the stream, models and plug-ins, so that a bad one is refused before any training."""
 
+import ast
+import importlib
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from memarch.digests import digest
+from memarch.digests import digest, essential_code
 from memarch.errors import UsageError, blaming
+from memarch.files import user_path
 from memarch.text.genmem import prompts, roles
 from memarch.text.genmem.encoders import check_reranker, encoder_identity
 from memarch.text.genmem.generated import generate_stream
-from memarch.text.genmem.plugins import function_digest, load_function
 from memarch.text.genmem.reader import read_stream
 from memarch.text.genmem.settings import ROLES, PipelineSettings
 from memarch.text.genmem.tasks import Stream
@@ -45,9 +51,8 @@ class Inputs:
                 self.identities[role] = self.models[role].identity
         if executor := self.models.get("executor"):
             for task in chain(self.stream.train, self.stream.probes[0], *self.stream.blocks):
-                executor.check_fits(
-                    roles.request(prompts.execute(task, ""), settings.loop.answer_tokens)
-                )
+                asked = roles.request(prompts.execute(task, ""), settings.loop.answer_tokens)
+                executor.check_fits(asked)
         self.identities["encoder"] = encoder_identity(settings.encoder)
         self.identities["reranker"] = settings.reranker and encoder_identity(settings.reranker)
         if settings.reranker:
@@ -89,20 +94,63 @@ def _check_texts(stream: Stream, policy: LocalModel, settings: PipelineSettings)
     """A policy that is taught texts that it cannot write would only seem to have a bad memory."""
     entries = {experience.id: experience.text for experience in stream.experiences}
     texts = {task.hint or entries[task.topic] for task in stream.train}
-    texts |= {prompts.spell_edit(task.edit) for task in stream.train if task.edit}
+    texts |= {str(task.edit) for task in stream.train if task.edit}
     encoded = {text: policy.encode(text, special=False) for text in sorted(texts)}
-    for text, ids in encoded.items():
+    for text, ids in sorted(encoded.items(), key=lambda item: -len(item[1])):
+        which = f"the policy would have to write {text[:60]!r}, which"
         if policy.tokenizer.unk_token_id in ids:
-            raise UsageError(
-                f"the policy would have to write {text[:60]!r}, which has characters outside its "
-                "vocabulary; choose another policy.name"
-            )
-    tokens, text = max((len(ids) + 1, text) for text, ids in encoded.items())
-    if tokens > settings.loop.text_tokens:
-        raise UsageError(
-            f"the policy would have to write {text[:60]!r}, which takes {tokens} tokens; "
-            f"raise loop.text_tokens from {settings.loop.text_tokens}"
-        )
+            raise UsageError(f"{which} has text outside its vocabulary; change policy.name")
+        if (tokens := len(ids) + 1) > (limit := settings.loop.text_tokens):
+            raise UsageError(f"{which} takes {tokens} tokens; raise loop.text_tokens from {limit}")
     longest = max(map(len, entries.values()))
     if longest > settings.loop.entry_characters:
         raise UsageError(f"an experience has {longest:,} characters; raise loop.entry_characters")
+
+
+def load_function(setting: str, name: str) -> Callable[..., Any]:
+    where, function, path = _located(setting, name)
+    with blaming(f"{setting}: loading {where}"):
+        names = runpy.run_path(str(path)) if path else vars(importlib.import_module(where))
+    if not callable(names.get(function)):
+        raise UsageError(f"{setting}: {where} has no function {function!r}")
+    return names[function]
+
+
+def function_digest(setting: str, name: str) -> str:
+    """Of its file and of what that imports from its own folder. The file is read, and not run."""
+    where, function, path = _located(setting, name)
+    folder, code = path.parent if path else Path.cwd(), dict[Path, str]()
+    with blaming(f"{setting}: loading {where}"):
+        if not path and not (spec := find_spec(where)):
+            raise ModuleNotFoundError(f"No module named {where!r}")
+        pending = [path or Path(str(spec and spec.origin))]
+        while pending:
+            if (file := pending.pop()) not in code and file.suffix == ".py" and file.is_file():
+                code[file] = essential_code(file.read_bytes())
+                pending += _imported(file, folder)
+    return digest(function, sorted(code.values()), length=12)
+
+
+def _imported(file: Path, folder: Path) -> Iterator[Path]:
+    """Where each import would be, if it is the user's own."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None)
+            for alias in node.names:
+                place = file.parents[level - 1] if level else folder
+                parts = (f"{package}.{alias.name}" if package else alias.name).split(".")
+                for part in parts if parts[0] != "memarch" else ():
+                    place /= part
+                    yield from (place.with_suffix(".py"), place / "__init__.py")
+
+
+def _located(setting: str, name: str) -> tuple[str, str, Path | None]:
+    where, _, function = name.rpartition(":")
+    if not (where and function.isidentifier()):
+        raise UsageError(f"{setting} must be FILE.py:FUNCTION or MODULE:FUNCTION, got {name!r}")
+    path = user_path(where).resolve() if where.endswith(".py") else None
+    if path and not path.is_file():
+        raise UsageError(f"{setting}: the file {where} does not exist")
+    if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    return where, function, path

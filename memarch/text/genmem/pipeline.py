@@ -1,5 +1,6 @@
 """The stages in order: codebooks, alignment, mid-training, GRPO, held-out scores, the loop."""
 
+import gc
 import json
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,12 +18,11 @@ from memarch.text.genmem.bank import Bank, Edit
 from memarch.text.genmem.codebook import FirstBank, fit_codebook
 from memarch.text.genmem.encoders import open_embedder, open_reranker
 from memarch.text.genmem.examples import Cases, Pools, alignment_pools, trace_pools
-from memarch.text.genmem.grpo import Grpo
+from memarch.text.genmem.grpo import Grpo, Judge
 from memarch.text.genmem.inputs import Inputs
 from memarch.text.genmem.loop import MemorySystem
 from memarch.text.genmem.metrics import Event
 from memarch.text.genmem.policy import PolicyModel
-from memarch.text.genmem.rewards import Judge
 from memarch.text.genmem.roles import Writer, policy_writer
 from memarch.text.genmem.search import AddressSearch
 from memarch.text.genmem.stages import STAGES, Stage, run_stage
@@ -59,6 +59,7 @@ class Pipeline:
         earlier = [stage.id for stage in self.stages.values()]
         shared = self.settings.seed, self.settings.threads, self.inputs.device
         self.stages[name] = run_stage(self.out, name, [*earlier, *shared, *inputs], make)
+        gc.collect()  # a policy refers to itself through its hook, and is large
         self.report(len(self.stages) / len(STAGES))
 
     def _codebook(self, folder: Path) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from memarch.text.models import ModelSettings, PromptTooLong
 Tokens = tuple[int, ...]
 Branch = tuple[Tokens, Address]
 """A prompt, and the start of an address."""
-TOKEN_SEED = 0
 
 
 class Segment(NamedTuple):
@@ -210,7 +209,7 @@ class PolicyModel:
         self.network.config.tie_word_embeddings = len(self.token_matrices) == 1
         self.network.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
         embeddings, *heads = self.token_matrices
-        random = torch.Generator().manual_seed(TOKEN_SEED)
+        random = torch.Generator().manual_seed(0)
         noise = torch.randn(embeddings[first:].shape, generator=random).to(self.device)
         # Codes must differ as inputs, while as outputs they should start equally likely.
         spread = embeddings[:first].std(0) * (1.0 if heads else 0.1)

@@ -50,10 +50,6 @@ def parse_support(reply: str | None) -> str:
     return "" if not reply or reply.strip(" .\n").lower() == NOTHING else reply.strip()
 
 
-def spell_edit(change: Edit) -> str:
-    return f"{change.operation}: {change.text}" if change.text else change.operation
-
-
 def parse_edit(reply: str) -> Edit | None:
     """None for anything but one well-formed edit."""
     found = EDIT.fullmatch(reply.strip())

@@ -1,11 +1,10 @@
 """Generating addresses, with every step limited to the codes that lead to a valid one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
 
 import torch
-from torch import Tensor
 
 from memarch.text.genmem.addresses import Address, Allowed
 from memarch.text.genmem.batching import in_batches, remembered
@@ -21,7 +20,6 @@ class AddressSearch:
 
     def __init__(self, policy: PolicyModel) -> None:
         self.policy, self.depth = policy, len(policy.space.levels)
-        self._reader: Callable[[tuple[Tokens, ...]], Callable[[Sequence[Branch]], Tensor]]
         self._reader = lru_cache(maxsize=1)(policy.reader)
         self._logits: dict[Branch, list[float]] = {}
         self.certainty = remembered(self._certainty, BATCH)

@@ -18,7 +18,7 @@ STAGES = ("codebook", "align", "mid", "rl", "held_out", "loop")
 CODE = [
     path
     for path in sorted(Path(__file__).parent.glob("*.py"))
-    if path.stem not in ("plugins", "reader", "settings", "stages", "tables")
+    if path.stem not in ("reader", "settings", "stages", "tables")
 ]
 """The code that decides a result. What the rest makes is known by its value, or is only shown."""
 

@@ -49,10 +49,9 @@ class Stream:
 
     def validate(self) -> None:
         self._validate_types()
-        parts = {"experiences": self.experiences, "training tasks": self.train}
-        for name, part in (parts | {"blocks": self.blocks, "probes": self.probes}).items():
-            if not part:
-                raise UsageError(f"the stream has no {name}")
+        for name in ("experiences", "train", "blocks", "probes"):
+            if not getattr(self, name):
+                raise UsageError(f"the stream has nothing in {name}")
         if not all((*self.blocks, *self.probes)):
             raise UsageError("the stream has an empty block or an empty set of probes")
         ids = Counter(experience.id for experience in self.experiences)
@@ -162,13 +161,10 @@ def _require_list(where: str, items: object, kind: type) -> None:
     if not isinstance(items, Sequence) or not all(isinstance(item, kind) for item in items):
         raise UsageError(f"{where} must be a list of {kind.__name__}")
     owner = "a Task" if kind is Task else "an Experience"
-    for item in items:
-        for name, value in vars(item).items():
-            if not isinstance(value, Edit | None if name == "edit" else str):
-                wanted = "an Edit or None" if name == "edit" else "text"
-                raise UsageError(
-                    f"the {name} of {owner} in {where} must be {wanted}, not {value!r}"
-                )
+    for name, value in (field for item in items for field in vars(item).items()):
+        if not isinstance(value, Edit | None if name == "edit" else str):
+            wanted = "an Edit or None" if name == "edit" else "text"
+            raise UsageError(f"the {name} of {owner} in {where} must be {wanted}, not {value!r}")
 
 
 def _composed(text: str) -> str:

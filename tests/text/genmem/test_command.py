@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,8 @@ from memarch.results.panels import build_panels
 from memarch.results.records import read_record, read_records
 from memarch.sweep.kinds.genmem import GenMemSettings
 from memarch.text.genmem import Bank
-from memarch.text.genmem.plugins import function_digest
+from memarch.text.genmem.inputs import Inputs, function_digest
+from memarch.text.genmem.pipeline import Pipeline
 from memarch.text.genmem.settings import METHODS
 from tests.text.genmem.making import LEVELS, SMALL_STREAM
 
@@ -113,9 +115,6 @@ def baseline(tmp_path):
     ],
 )
 def test_the_reranker_serves_only_the_methods_that_ask(models, tmp_path, first, extra, expected):
-    from memarch.text.genmem.inputs import Inputs
-    from memarch.text.genmem.pipeline import Pipeline
-
     settings = GenMemSettings(stream=SMALL_STREAM, encoder=str(models["encoder"]))
     settings.policy.name = settings.executor.name = str(models["t5"])
     settings.codebook.levels = list(LEVELS)
@@ -145,6 +144,25 @@ def test_a_changed_default_splits_the_panel(genmem, baseline, unpublished, tmp_p
     assert genmem(baseline) == (0, STAGES[4:])
     panels = build_panels(read_records(tmp_path / "out"))
     assert sorted("loop.candidates=8" in panel.title for panel in panels) == [False, True]
+
+
+def test_a_released_record_is_not_pooled_with_the_same_command(
+    models, tmp_path, monkeypatch, unpublished
+):
+    (tmp_path / "jobs").mkdir()
+    stored = shutil.copy(
+        Path(__file__).with_name("data") / "record-format-2.json", tmp_path / "jobs"
+    )
+    released = read_record(Path(stored))
+    typed = released.columns["variant"].split()
+    monkeypatch.chdir(models["t5"].parent)
+    assert main(["genmem", f"out={tmp_path}", "methods=[genmem]", *typed]) == 0
+    records = read_records(tmp_path)
+    assert released in records
+    panels = build_panels(records)
+    assert [len(panel.series) for panel in panels] == [1, 1]
+    assert panels[0].title != panels[1].title
+    assert any(released.columns["protocol"] in panel.title for panel in panels)
 
 
 @pytest.mark.slow

@@ -8,9 +8,8 @@ pytest.importorskip("transformers")
 
 from memarch.text.genmem import Edit, Task
 from memarch.text.genmem.examples import Case, Cases, trace_pools
-from memarch.text.genmem.grpo import Grpo, Rollout, advantages, token_losses
+from memarch.text.genmem.grpo import Attempt, Grpo, Judge, Reward, Rollout, advantages, token_losses
 from memarch.text.genmem.policy import PolicyModel
-from memarch.text.genmem.rewards import Attempt, Judge, Reward
 from memarch.text.genmem.roles import function_executor
 from memarch.text.genmem.settings import MidSettings, RlSettings
 from memarch.text.genmem.training import Optimiser, fit

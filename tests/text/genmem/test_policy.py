@@ -226,9 +226,11 @@ def test_traces_show_every_state_of_the_bank_that_a_stream_reaches(policy, strea
 
 @pytest.mark.parametrize("policy", ["t5"], indirect=True)
 def test_a_support_follows_the_entry_shown_or_abstains(policy, stream, first):
-    written = {(e.split()[-1], text) for e, _, text in traces(policy, stream, first, "rewrite")}
-    assert "none" in {text for _, text in written}
-    assert all(text in ("none", f"What is the {word[:-1]} ?") for word, text in written)
+    written = {(entry, text) for entry, _, text in traces(policy, stream, first, "rewrite")}
+    for entry, text in written:
+        assert text in ("none", re.sub(r".* by (\w+).*", r"What is the \1 ?", entry))
+    # If only wrong entries had been extended, that alone would tell them from right ones.
+    assert {text == "none" for entry, text in written if "Also" in entry} == {False, True}
 
 
 @pytest.mark.parametrize("policy", ["t5"], indirect=True)
