@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 
-from memarch.errors import LOG_FORMAT, UsageError, unknown
+from memarch.errors import LOG_FORMAT, UsageError, needing_packages, unknown
 from memarch.version import __version__
 
 COMMANDS = {
@@ -17,10 +17,11 @@ COMMANDS = {
     "compare": ("compare", "the paired difference between two layers"),
     "select": ("select", "compare layers at a fixed time, FLOP count or other cost"),
     "atlas": ("atlas", "set a run's layers among the published results"),
+    "evaluate": ("run", "score a language model on a file of problems"),
     "trace-as-state": ("run", "put a model's reasoning before or after its context"),
     "genmem": ("run", "train and score a memory with generated addresses"),
 }
-KINDS = {"trace-as-state": "trace_as_state", "genmem": "genmem"}
+KINDS = {"evaluate": "evaluate", "trace-as-state": "trace_as_state", "genmem": "genmem"}
 """Commands that are `run` with a kind of job of their own."""
 USAGE = "\n".join(
     [
@@ -42,7 +43,8 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        module = importlib.import_module(f"memarch.cli.{COMMANDS[command][0]}")
+        with needing_packages(f"memarch {command}"):
+            module = importlib.import_module(f"memarch.cli.{COMMANDS[command][0]}")
         return module.main(rest, KINDS[command]) if command in KINDS else module.main(rest)
     except (UsageError, OSError) as error:
         if full_errors:
