@@ -19,30 +19,16 @@ EVOLVER_BRIEF = (
     "retain (nothing new was learnt)\n"
     "revise: TEXT (TEXT replaces the entry)\n"
     "merge: TEXT (TEXT is added to the entry)\n"
-    "insert: TEXT (the entry is about something else, and TEXT becomes a new one)\n"
+    "insert: TEXT (the entry is none or about something else, and TEXT becomes a new one)\n"
     "clear (the entry no longer applies)"
 )
 EDIT = re.compile(rf"({'|'.join(OPERATIONS)})(?:\s*:\s*(.*)|\.?)", re.IGNORECASE | re.DOTALL)
 
-
-def read_address(query: str) -> str:
-    return f"Read: {query}"
-
-
-def write_address(cue: str) -> str:
-    return f"Write: {cue}"
-
-
-def entry_address(text: str) -> str:
-    return f"Entry: {text}"
-
-
-def recite(address: str) -> str:
-    return f"Recite {address}"
-
-
-def describe(address: str) -> str:
-    return f"Describe {address}"
+read_address = "Read: {}".format
+write_address = "Write: {}".format
+entry_address = "Entry: {}".format
+recite = "Recite {}".format
+describe = "Describe {}".format
 
 
 def rewrite(query: str, entry: str) -> str:
@@ -60,12 +46,8 @@ def edit(seen: Trajectory, entry: str | None) -> str:
     )
 
 
-def parse_support(reply: str) -> str:
-    return "" if reply.strip(" .\n").lower() == NOTHING else reply.strip()
-
-
-def spell_edit(change: Edit) -> str:
-    return f"{change.operation}: {change.text}" if change.text else change.operation
+def parse_support(reply: str | None) -> str:
+    return "" if not reply or reply.strip(" .\n").lower() == NOTHING else reply.strip()
 
 
 def parse_edit(reply: str) -> Edit | None:

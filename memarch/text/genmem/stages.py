@@ -1,5 +1,6 @@
 """Saved stages, each named by everything that went into it, so that a rerun resumes."""
 
+import contextlib
 import json
 import logging
 import shutil
@@ -13,18 +14,13 @@ from filelock import FileLock
 from memarch.digests import digest, fingerprint
 from memarch.files import reusable, write_atomically
 
-WIRING = "batching inputs pipeline"
-TRAINING = f"{WIRING} addresses examples policy prompts seeding tasks training"
-SCORING = f"{TRAINING} bank encoders indexes loop metrics roles search"
-SOURCES = {
-    "codebook": f"{WIRING} codebook encoders",
-    "align": TRAINING,
-    "mid": TRAINING,
-    "rl": f"{TRAINING} bank grpo rewards roles search",
-    "held_out": SCORING,
-    "loop": SCORING,
-}
-"""The modules whose code decides each stage's result."""
+STAGES = ("codebook", "align", "mid", "rl", "held_out", "loop")
+CODE = [
+    path
+    for path in sorted(Path(__file__).parent.glob("*.py"))
+    if path.stem not in ("reader", "settings", "stages", "tables")
+]
+"""The code that decides a result. What the rest makes is known by its value, or is only shown."""
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +37,14 @@ class Stage(NamedTuple):
 
 def run_stage(out: Path, name: str, inputs: list[Any], make: Callable[[Path], Any]) -> Stage:
     """`make` fills a fresh folder and returns JSON data, whose file marks the stage as done."""
-    paths = (Path(__file__).with_name(f"{module}.py") for module in SOURCES[name].split())
-    folder = out / "stages" / f"{name}-{digest(inputs, fingerprint(*paths), length=12)}"
+    folder = out / "stages" / f"{name}-{digest(inputs, fingerprint(*CODE), length=12)}"
+    marker = folder / "result.json"
     with FileLock(out / ".running" / f"{folder.name}.lock"):
-        if stage := _saved(folder):
-            log.info("%s: already done", name)
-            return stage
+        with contextlib.suppress(ValueError, TypeError):  # damaged
+            if reusable(marker):
+                stage = Stage(folder, **json.loads(marker.read_bytes()))
+                log.info("%s: already done", name)
+                return stage
         if folder.exists():
             shutil.rmtree(folder)
         folder.mkdir(parents=True)
@@ -54,14 +52,6 @@ def run_stage(out: Path, name: str, inputs: list[Any], make: Callable[[Path], An
         start = time.process_time()
         done = {"result": make(folder), "cpu_seconds": round(time.process_time() - start, 1)}
         text = json.dumps(done, allow_nan=False)
-        write_atomically(folder / "result.json", text)
+        write_atomically(marker, text)
         # Read back, so that a first run and a resumed one go on with the same values.
         return Stage(folder, **json.loads(text))
-
-
-def _saved(folder: Path) -> Stage | None:
-    path = folder / "result.json"
-    try:
-        return Stage(folder, **json.loads(path.read_bytes())) if reusable(path) else None
-    except (ValueError, TypeError):  # damaged
-        return None

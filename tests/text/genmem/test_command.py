@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +16,15 @@ from memarch.results.panels import build_panels
 from memarch.results.records import read_record, read_records
 from memarch.sweep.kinds.genmem import GenMemSettings
 from memarch.text.genmem import Bank
-from memarch.text.genmem.plugins import function_digest
+from memarch.text.genmem.inputs import Inputs, function_digest
+from memarch.text.genmem.pipeline import Pipeline
 from memarch.text.genmem.settings import METHODS
+from tests.text.genmem.making import LEVELS, SMALL_STREAM
 
 DOCS = Path(__file__).parents[3] / "docs" / "genmem.md"
 SMALL = (
-    "codebook.levels=[4,3,2] align.steps=5 mid.steps=5 rl.steps=1 rl.group=2 loop.text_tokens=12"
+    "codebook.levels=[4,3,2] align.steps=5 mid.steps=5 rl.steps=1 rl.group=2 rl.contexts=2"
+    " loop.text_tokens=12"
 )
 STREAM = "stream.topics=8 stream.blocks=2 stream.block_tasks=3 stream.probes=6"
 STAGES = ["codebook", "align", "mid", "rl", "held_out", "loop"]
@@ -102,6 +106,25 @@ def baseline(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [
+        ({}, {"reranked", *GenMemSettings().rerank}),
+        ({"rerank": ["genmem"]}, {"genmem", "frozen_bank", "no_rl", "reranked"}),
+        ({"reranker": None}, set()),
+    ],
+)
+def test_the_reranker_serves_only_the_methods_that_ask(models, tmp_path, first, extra, expected):
+    settings = GenMemSettings(stream=SMALL_STREAM, encoder=str(models["encoder"]))
+    settings.policy.name = settings.executor.name = str(models["t5"])
+    settings.codebook.levels = list(LEVELS)
+    settings = replace(settings, **{"reranker": str(models["reranker"]), **extra})
+    pipeline = Pipeline(Inputs(settings, tmp_path), tmp_path, print)
+    pipeline.first = first
+    assert {m for m in METHODS if pipeline._memory(m, None, None, None).reranker} == expected
+    assert "genmem" not in GenMemSettings().rerank
+
+
 def test_a_sweep_is_skipped_when_done_and_redone_by_force(genmem, baseline, unpublished, capsys):
     sweep = f"{baseline} -m seed=0,1 hydra/launcher=basic"
     assert genmem(sweep) == (0, STAGES * 2)
@@ -121,6 +144,25 @@ def test_a_changed_default_splits_the_panel(genmem, baseline, unpublished, tmp_p
     assert genmem(baseline) == (0, STAGES[4:])
     panels = build_panels(read_records(tmp_path / "out"))
     assert sorted("loop.candidates=8" in panel.title for panel in panels) == [False, True]
+
+
+def test_a_released_record_is_not_pooled_with_the_same_command(
+    models, tmp_path, monkeypatch, unpublished
+):
+    (tmp_path / "jobs").mkdir()
+    stored = shutil.copy(
+        Path(__file__).with_name("data") / "record-format-2.json", tmp_path / "jobs"
+    )
+    released = read_record(Path(stored))
+    typed = released.columns["variant"].split()
+    monkeypatch.chdir(models["t5"].parent)
+    assert main(["genmem", f"out={tmp_path}", "methods=[genmem]", *typed]) == 0
+    records = read_records(tmp_path)
+    assert released in records
+    panels = build_panels(records)
+    assert [len(panel.series) for panel in panels] == [1, 1]
+    assert panels[0].title != panels[1].title
+    assert any(released.columns["protocol"] in panel.title for panel in panels)
 
 
 @pytest.mark.slow
@@ -177,6 +219,8 @@ def test_the_docs_records_are_a_stream(tmp_path):
     [
         ("align.stpes=3", "did you mean 'align.steps'"),
         ("methods=[genmem,tfdif]", "did you mean 'tfidf'"),
+        ("rerank=[greedy]", "unknown method to rerank 'greedy'"),
+        ("loop.doubt=2", "loop.doubt must be at most 1"),
         ("rl.group=1", "rl.group must be at least 2"),
         ("rl.kl=inf", "rl.kl must be a finite number"),
         ("codebook.weight=2", "codebook.weight must be at most 1"),
