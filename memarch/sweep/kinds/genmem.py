@@ -66,7 +66,7 @@ class GenMemJob(Job):
                 task="genmem",
                 layer=method,
                 seed=s.seed,
-                device=s.device,
+                device=self.placed(s.device),
                 config=self.config | self.planned,
                 problem=problem,
                 method={"threads": s.threads},

@@ -71,7 +71,8 @@ class PolicyModel:
 
     def encode(self, prompt: str, room: int) -> Tokens:
         tokens = self.model.prompt([{"role": "user", "content": prompt}])
-        limit = self.model.context
+        # Past longrope's switch, a reply would depend on the other prompts of its batch.
+        limit = min(filter(None, (self.model.rope_switch, self.model.context)), default=0)
         if limit and len(tokens) + (0 if self.seq2seq else room) > limit:
             raise PromptTooLong(
                 f"the prompt {prompt[:60]!r}... has {len(tokens):,} tokens; with its reply it does "

@@ -165,6 +165,8 @@ class PipelineSettings:
             mix = attrgetter(name)(self)
             if len(mix) != len(parts) or min(mix) < 0 or not 0 < sum(mix) < math.inf:
                 raise UsageError(f"{name} needs a share for each of {', '.join(parts)}")
+        if self.reranker is None:  # it would be genmem under another name
+            self.methods = [method for method in self.methods if method != "reranked"]
         if not self.methods or len(set(self.methods)) < len(self.methods):
             raise UsageError("methods must name at least one method, and each only once")
         for kind, value, known in (

@@ -23,10 +23,10 @@ from memarch.text.genmem.examples import (
 )
 from memarch.text.genmem.policy import PolicyModel, Segment
 from memarch.text.genmem.search import AddressSearch
-from memarch.text.genmem.settings import MAPPINGS, AlignSettings
+from memarch.text.genmem.settings import MAPPINGS, AlignSettings, PipelineSettings
 from memarch.text.genmem.training import Optimiser, batches, fit
 from memarch.text.models import PromptTooLong
-from tests.text.tiny import save_mamba
+from tests.text.tiny import save_longrope, save_mamba
 
 PROMPT = "Read: Can you fix my sofa?"
 HELD = [(0, 0, 0), (0, 0, 1), (0, 2, 1), (1, 1, 0), (3, 0, 0), (3, 1, 0), (3, 1, 1)]
@@ -150,6 +150,19 @@ def test_a_recurrent_model_is_refused(tmp_path):
 def test_a_long_prompt_is_refused(policy):
     with pytest.raises(PromptTooLong):
         policy.write(["sofa " * 300], 4, sample=False)
+
+
+def test_a_longrope_policy_stays_below_the_length_at_which_a_batch_would_matter(tmp_path):
+    policy = PolicyModel(save_longrope(tmp_path, switch=36), AddressSpace((2, 2)), "cpu")
+    assert policy.write(["sofa"], 4, sample=False)
+    with pytest.raises(PromptTooLong, match="context of 36"):
+        policy.write(["sofa", "sofa " * 40], 4, sample=False)
+
+
+def test_without_a_reranker_no_method_is_called_reranked():
+    settings = PipelineSettings(reranker=None, methods=["genmem", "reranked"])
+    settings.validate()
+    assert settings.methods == ["genmem"]
 
 
 @pytest.mark.slow
