@@ -131,7 +131,7 @@ def test_another_problem_is_refused(published, tmp_path, columns, message):
 def test_the_whole_atlas_is_written_as_a_page_but_never_over_a_run(published, tmp_path, capsys):
     out = tmp_path / "whole"
     assert main(["atlas", f"out={out}"]) == 0
-    assert "at 4KiB, high scores highest" in (out / "report.html").read_text("utf-8")
+    assert "4KiB of memory, high scores highest" in (out / "report.html").read_text("utf-8")
     assert len(pd.read_csv(out / "results.csv")) == len(pd.read_csv(published))
     run = stored(tmp_path / "mine", [made(0.5, "my_memory")])
     assert main(["atlas", f"out={run}"]) == 2
