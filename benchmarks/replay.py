@@ -6,14 +6,12 @@ and runs none of the layer's Python. It sees only PyTorch's ops, so jobs take `b
 
 import argparse
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.dry_run import OpCounter, dry_run
@@ -22,21 +20,18 @@ from memarch.sweep.kinds.layer import LayerJob
 from memarch.training import search, trainer
 from memarch.training.generators import CPU
 from memarch.training.graphs import Recorder
-from memarch.training.scoring import Scorer, scoring_draws
+from memarch.training.modes import EagerMode
+from memarch.training.scoring import Scorer, passes, scoring_draws
 
 aten = torch.ops.aten
 
 
-class Tape(TorchDispatchMode):
+class Tape(EagerMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Any, Any, Any, list[Tensor]]] = []
         self.waits: list[Any] = []
         self.before: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _waits(func, args, kwargs or {}):
@@ -115,19 +110,17 @@ def counts(overrides: str) -> dict[str, float]:
     task, run = setup.task, selection.best.training
     with OpCounter() as drawing:
         task.training_episode("train", 0, 0, setup.train.batch, CPU)
-    passes = defaultdict(list)
-    for cell in setup.cells():
-        passes[repr([item for item in cell.items() if item[0] not in task.pass_axes])].append(cell)
+    groups = passes(task, setup.cells())
     fit = selection.best.fit
     scorer = Scorer(setup.build_model(fit.size, {}, "triton"), setup, task, fit.profile, CPU)
     with dry_run(), OpCounter() as scoring:
-        for cells in passes.values():
+        for cells in groups:
             scorer.score(cells)
     return {
         "steps": run.step,
         **run.graphs,
         "ops to draw a step's episodes": drawing.count,
-        "scored batches": len(passes) * len([*scoring_draws(setup, task, {}, CPU)]),
+        "scored batches": len(groups) * len([*scoring_draws(setup, task, {}, CPU)]),
         "their ops": scoring.count,
     }
 

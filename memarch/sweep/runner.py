@@ -78,8 +78,9 @@ def run_jobs(specs: Sequence[JobSpec], launcher: Launcher) -> Sweep:
 
 def _place(jobs: list[Job]) -> None:
     """A job is the same whether its device was named or found."""
+    found = named_device("auto").type
     for job in jobs:
-        job.auto_device = named_device("auto").type
+        job.auto_device = found
     chosen = (value for job in jobs for key, value in flatten(job.config) if key.endswith("device"))
     if "auto" in chosen and (cause := unusable_gpu()):
         message = f"this machine has a GPU, but device=auto takes the CPU: {cause}"

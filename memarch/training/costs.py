@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from memarch.layers.state import State, map_tensors, state_bytes, state_tensors, store_bytes
 from memarch.model.backbone import Backbone
@@ -18,6 +17,7 @@ from memarch.ops.parity import Arguments
 from memarch.ops.work import Work, work_of
 from memarch.tasks.answering import token_pieces
 from memarch.tasks.episode import Episode
+from memarch.training.modes import EagerMode
 
 WRITTEN_TOKENS = 64
 """A whole number of most layers' chunks. Periodic work and one consolidation are averaged in."""
@@ -32,7 +32,7 @@ _FUSED_CELLS = {aten._thnn_fused_gru_cell: 10, aten._thnn_fused_lstm_cell: 13}
 _FUSED_ATTENTION = "_scaled_dot_product_"
 
 
-class Meter(TorchDispatchMode):
+class Meter(EagerMode):
     """Counts PyTorch's ops as they run, and sets calls of the cores aside for `work_of`.
 
     So the count does not depend on the backend. A multiply-add is 2; any other elementwise
@@ -44,10 +44,6 @@ class Meter(TorchDispatchMode):
         self.flops = self.live = self.peak = 0
         self.calls: list[tuple[Core, Arguments]] = []
         self._in_core = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or PyTorch imports its compiler, only to keep it away from this class
 
     @contextlib.contextmanager
     def core(self, core: Core, arguments: Arguments) -> Iterator[None]:

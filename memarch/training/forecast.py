@@ -17,7 +17,7 @@ from memarch.training.budget import Fit, Infeasible
 from memarch.training.footprint import hardest_episode
 from memarch.training.generators import CPU, keeping_random_state
 from memarch.training.limits import check_settings_fit, memory_of
-from memarch.training.scoring import largest_batch, scoring_draws
+from memarch.training.scoring import largest_batch, passes, scoring_draws
 from memarch.training.search import fitting_shapes
 from memarch.training.setup import Setup
 from memarch.training.step import Stepper
@@ -123,19 +123,16 @@ def _scoring_seconds(model: Backbone, setup: Setup, task: Task) -> float:
     """The events of all the scored streams, at the pace of writing one piece."""
     if model.offline:
         return 0.0
-    longest: dict[str, int] = {}
-    for cell in setup.cells_by_task()[task]:
-        shared_pass = repr([item for item in cell.items() if item[0] not in task.pass_axes])
-        longest[shared_pass] = max(longest.get(shared_pass, 0), task.length(cell))
+    longest = [max(map(task.length, own)) for own in passes(task, setup.cells_by_task()[task])]
     batches = len([*scoring_draws(setup, task, {}, model.device)])
     stream = whole_stream(model, hardest_episode(task, largest_batch(setup, task), model.device))
     tokens_per_event = task.event_tokens() if model.spelled else 1
     for tokens in PIECES:
         ids = stream[:, torch.arange(tokens, device=model.device) % stream.shape[1]]
         seconds = _timed(partial(model.eval().write, ids, None), model.device)
-        if seconds > ENOUGH_SECONDS / 4 or tokens >= tokens_per_event * max(longest.values()):
+        if seconds > ENOUGH_SECONDS / 4 or tokens >= tokens_per_event * max(longest):
             break
-    return batches * sum(longest.values()) * tokens_per_event * seconds / tokens
+    return batches * sum(longest) * tokens_per_event * seconds / tokens
 
 
 def _timed(call: Callable[[], object], device: torch.device) -> float:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from memarch.errors import first_line
@@ -20,6 +19,7 @@ from memarch.model.backbone import Backbone
 from memarch.tasks.base import Objective
 from memarch.tasks.episode import Episode
 from memarch.training.generators import CPU, random_states
+from memarch.training.modes import EagerMode
 from memarch.training.settings import TrainSettings
 from memarch.training.step import Stepper
 
@@ -209,17 +209,13 @@ class _WatchedNotes(UserDict[str, Tensor]):
         return super().__getitem__(name)
 
 
-class _Reads(TorchDispatchMode):
+class _Reads(EagerMode):
     """Collects the tensors that a step reads and did not make."""
 
     def __init__(self) -> None:
         super().__init__()
         self.found: list[Tensor] = []
         self.known: set[int] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or PyTorch imports its compiler, only to keep it away from this class
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.found += self._new((args, kwargs))

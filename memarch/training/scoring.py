@@ -73,6 +73,14 @@ def largest_batch(setup: Setup, task: Task) -> int:
     return min(MOST_PER_BATCH, _phases_and_episodes(setup, task)[1])
 
 
+def passes(task: Task, cells: Sequence[Cell]) -> list[list[Cell]]:
+    """The cells, grouped by the stream that scores them."""
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[repr([item for item in cell.items() if item[0] not in task.pass_axes])].append(cell)
+    return [*groups.values()]
+
+
 def scoring_draws(
     setup: Setup, task: Task, cell: Cell, device: torch.device
 ) -> Iterator[tuple[Draw, int]]:
