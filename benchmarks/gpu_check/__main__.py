@@ -1,4 +1,7 @@
-"""Test the kernels on this machine's GPU, train each family there, and time both."""
+"""Test the kernels on this machine's GPU, train each family there, and time both.
+
+A failure, crash or hang costs only its own item. A job whose steps stay eager fails.
+"""
 
 import argparse
 import contextlib

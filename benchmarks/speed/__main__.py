@@ -1,4 +1,10 @@
-"""Time every backend of every core beside FLA, SDPA and transformers' experts."""
+"""Time every backend of every core beside FLA, SDPA and transformers' experts.
+
+On a CPU it takes CPU time on one thread in float32, and contenders take turns. On a GPU it takes
+the wall time of a synchronised call in bfloat16. A contender that is wrong, missing or out of time
+gets a reason and no time. "× roofline" is the time over the least that the op's arithmetic or
+traffic needs, at rates measured in the same run.
+"""
 
 import argparse
 import sys

@@ -41,7 +41,9 @@ def linear_recurrence(
 
     `q` and `k` may have fewer heads than the rest: head h then uses key head h // (heads / key
     heads). With `cu_seqlens`, the batch is one row of packed sequences, of which number n holds the
-    tokens from cu_seqlens[n] up to cu_seqlens[n + 1], and has state n. It may be empty.
+    tokens from cu_seqlens[n] up to cu_seqlens[n + 1], and has state n. An empty one keeps its
+    state, and a NaN stays in its own sequence. The offsets are int32 or int64, on the inputs'
+    device. Every backend but Triton's reads them on the host in each call.
     """
     per_channel = isinstance(g, Tensor) and g.ndim == 4
     sizes = check_shapes(

@@ -79,12 +79,15 @@ class ModelSettings:
     send_seed: bool = True
     """Give false for an endpoint that rejects it."""
     retries: int = 5
+    """Further attempts after status 408, 409, 429 or 5xx, a lost connection or no completion.
+    Pauses double, or follow Retry-After, up to 60 seconds."""
     timeout: float = 600.0
     """Seconds to wait for each attempt."""
     device: str = "auto"
     dtype: str = "float32"
     batch: int = 8
-    """Replies that a local model writes at once."""
+    """Replies that a local model writes at once, each from its own seed. Recurrent, sliding-window
+    and longrope models write one."""
     chat: bool = True
     """Use the model's chat template, if it has one."""
 

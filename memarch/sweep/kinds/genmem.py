@@ -42,6 +42,17 @@ class GenMemJob(Job):
     whose rules change, beside stores that retrieve by content. Each stage is saved, so a rerun
     resumes. The policy also rewrites and edits entries, unless a retriever.* or evolver.* key picks
     a model.
+
+    codebook  Residual k-means on embeddings gives each experience an address.
+    align     The policy learns to map texts to addresses and back.
+    mid       It is shown an address, a lookup, and then a rewrite or an edit.
+    rl        GRPO rewards the format, the right operation, the address's right prefix, and success
+              that is owed to memory.
+    loop      Beam search finds an entry, which is rewritten as a support for the executor. After
+              the task is scored, the evolver retains, revises, merges, clears or inserts. A write
+              that is malformed or holds the answer is rejected.
+
+    Runs are ranked together only if their settings, models, plug-ins and stream files are equal.
     """
 
     kind, command, schema = "genmem", "memarch genmem", GenMemSettings

@@ -32,7 +32,8 @@ class StreamSettings:
     file: Path | None = None
     """Your own stream, as JSONL. Without it or a plug-in, a stream is generated."""
     plugin: str | None = None
-    """FILE.py:FUNCTION or MODULE:FUNCTION. It takes the seed and returns a Stream."""
+    """FILE.py:FUNCTION or MODULE:FUNCTION. It takes the seed and returns a Stream, always the
+    same for one seed."""
     blocks: int = 4
     """The probes are scored before the first block and after each."""
     match: str = "exact"
@@ -52,6 +53,7 @@ class StreamSettings:
 @dataclass
 class CodebookSettings:
     levels: list[int] = field(default_factory=lambda: [48, 16, 8, 8])
+    """The codes at each level of an address. There must be as many experiences as the largest."""
     weight: float = 0.5
     """The cosine's share of the distance. 0 is Euclidean."""
     iterations: int = 20
@@ -61,7 +63,8 @@ class CodebookSettings:
 @dataclass
 class PolicySettings:
     name: str = SMALL_MODEL
-    """The language model, causal or encoder-decoder, that is trained to generate addresses."""
+    """The language model, causal or encoder-decoder, that is trained to generate addresses. It
+    runs here, and needs an attention cache."""
     token_lr_scale: float = 10.0
     """How much faster than the other weights the new tokens learn."""
 

@@ -54,6 +54,7 @@ class ExperimentSettings(ScoringSettings):
     """Generated tasks: needle, multi_key, multi_value, variable_tracking, graphwalks_bfs,
     graphwalks_parents, mrcr. With neither task nor file: multi_key."""
     conditions: list[str] = field(default_factory=lambda: list(CONDITIONS))
+    """majority votes on each element of a set, or else on a whole text."""
     curve: bool = True
     """Also run trace_as_state and trace_append with every smaller number of traces."""
     traces: TraceSettings = field(default_factory=lambda: TraceSettings(count=3))
