@@ -110,7 +110,14 @@ def compare(
     variant_b: str | None = None,
     cells: bool = False,
 ) -> "DataFrame":
-    """The paired `difference` A − B and a `verdict`, at each budget or in each of its `cells`."""
+    """The paired `difference` A − B and a `verdict`, at each budget or in each of its `cells`.
+
+    `where` keeps some values, as in {"delay": [64, 256]}; an unranked cell counts only if named.
+    A row also has `task`, `budget_bytes`, `layer_a`, `layer_b`, `recall_a`, `recall_b`, `seeds`,
+    `notes` and `panel`. A budget's adds `low`, `high`, `cells`, `cells_a_better` and
+    `cells_b_better`, and a cell's adds its axes and an unadjusted `p_value`. A table given as
+    `results` needs its `job_id` and axis columns. Raises ValueError if nothing can be paired.
+    """
     from memarch.results.comparison import compare_table
 
     a, b = (n if isinstance(n, str) else registry.name_of(n) for n in (layer_a, layer_b))
@@ -136,7 +143,8 @@ def plot(
 
     `where` holds the others, as in {"delay": 64, "budget": ["1KiB", "4KiB"]}. `labels` renames
     layers, axes and controls. `width` is "single", "double", inches, or a length such as "89mm".
-    `out` names .pdf, .svg or .png files for the figure, and a .tex file for tables.
+    `out` names .pdf, .svg or .png files for the figure, and a .tex file for tables. With a `width`,
+    the caption is left out of the picture, and kept in `figure.caption`.
     """
     from memarch.report.paper import Paper
 
@@ -155,7 +163,8 @@ def plot(
 def load_model(directory: Directory, job_id: str, **cell: Any) -> "Backbone":
     """A job's trained model, whose layers are `model.memories`.
 
-    Where a job trained several, name a cell of the one to load, as in interference=1016.
+    Where a job trained several, name a cell of the one to load, as in interference=1016. It is on
+    the CPU, in eval mode. A warning says if its class no longer behaves as it did.
     """
     from memarch.sweep.loading import load_model
 

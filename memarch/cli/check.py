@@ -24,7 +24,8 @@ def main(arguments: list[str]) -> int:
         "options",
         nargs="*",
         metavar="option=value",
-        help="size, d_model, backend, state_dtype or one of the layer's own options",
+        help="size, d_model, backend, state_dtype, one of the layer's own options, or longest: "
+        "the tokens in the longest stream to test",
     )
     given = parser.parse_intermixed_args(arguments)
     for plugin in given.plugin:

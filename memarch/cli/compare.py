@@ -20,7 +20,8 @@ MANY_CELLS = (
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="memarch compare",
-        description="The paired difference in recall between two layers, at each budget.",
+        description="The paired difference in recall between two layers, at each budget. A layer "
+        "with no budget meets the other at each. An unranked cell counts only if --where names it.",
     )
     parser.add_argument("directory", type=Path, help="the `out` of a run")
     parser.add_argument("layer_a")

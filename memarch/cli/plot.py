@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("directory", type=Path, help="the `out` of a run")
     parser.add_argument("--task", help="its name, or words of a panel's title")
     for flags, form, text in (
-        (["--layers"], "A,B", "in the legend's order; default: all"),
+        (["--layers"], "A,B", "up to ten, in the legend's order; default: all, ten in colour"),
         (["-x", "--x"], "AXIS", "such as delay, interference, budget or layer; default: each"),
         (["--where"], "KEY=VALUES", "hold an axis or the budget, as in budget=1KiB,4KiB"),
         (["--label"], "NAME=TEXT", "rename a layer, an axis or a control"),

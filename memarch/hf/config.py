@@ -29,7 +29,10 @@ USUAL_KEYS = (
 class MemarchConfig(PreTrainedConfig):
     """`budget` is the bytes of one sequence's whole state, after `budget_tokens` tokens.
 
-    Give it or `size`. With neither, the layer has its default size.
+    Give it or `size`. With neither, the layer has its default size. `conv` is the width of the
+    convolution before each layer, or 0, and `mlp` adds a SwiGLU after it. `position` is "recency",
+    which gives stores of entries a sense of order, or "none". A hybrid takes its parts as
+    `layer_options={"parts": ["gla", MyMemory]}`, and only there may a layer be offline.
     """
 
     model_type = "memarch"

@@ -22,7 +22,11 @@ from memarch.model.block import BlockState
 
 
 class MemarchForCausalLM(PreTrainedModel, GenerationMixin):
-    """`model` is the backbone, and `model.memories` are its layers."""
+    """`model` is the backbone, and `model.memories` are its layers.
+
+    Rows share a call only while their states have one shape, so a padded batch is slower for
+    attention, and in training with an auxiliary loss.
+    """
 
     config_class = MemarchConfig
     base_model_prefix = "model"

@@ -47,6 +47,7 @@ class Memory(nn.Module):
     card: ClassVar[Card] = Card()
     min_size: ClassVar[int] = 1
     needs_gpu: ClassVar[bool] = False
+    """If True, the layer is checked and measured on the GPU, and a job on the CPU is refused."""
     takes_context: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -97,7 +98,8 @@ class Memory(nn.Module):
     def build_index(self, x: Tensor, answers: Tensor) -> None:
         """Offline layers: index the table's keys `[facts, d_model]` and answers `[facts]`.
 
-        An override that takes `context` gets the keys' symbols, `[facts, tokens, fields]`.
+        An answer is an index into the head's logits. An override that takes `context` gets the
+        keys' symbols, `[facts, tokens, fields]`.
         """
 
     def index_bytes(self) -> int:

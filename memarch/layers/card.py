@@ -31,7 +31,10 @@ class Card:
     state: str = ""
     """The numbers held, as a formula for readers. Results use measured bytes."""
     trust: Literal["outside_code", "equations", "stand_in"] | None = None
-    """One of `TRUST`. Outside code must compute what sets the layer apart, not a common part."""
+    """One of `TRUST`. Outside code must compute what sets the layer apart, not a common part.
+
+    Reports mark a stand-in. A subclass of the layer does not inherit this.
+    """
     oracle: str = ""
     """The independent implementation that the tests compare with."""
     departures: Sequence[str] = ()

@@ -31,6 +31,10 @@ class HFMemory(Memory):
 
     Its cache is the state, and is measured. A new mixer is initialised as its model would do it,
     unless `initialise` is False. One that was taken from a model keeps its weights.
+
+    Attention gets a causal mask, the config's sliding window and its model's rotary encoding. In a
+    hybrid model's config, `layer_idx` must be the place of a layer of the mixer's kind. The mixers
+    of Mamba-1 and LFM2 are refused in transformers 5.2, and work in 5.27.
     """
 
     def __init__(

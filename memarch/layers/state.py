@@ -51,7 +51,12 @@ def state_bytes(state: State) -> int:
 
 
 def store_bytes(layer: nn.Module) -> int:
-    """Bytes that a layer holds: its tensors, and whatever else its attributes lead to."""
+    """Bytes that a layer holds: its tensors, and whatever else its attributes lead to.
+
+    Each thing counts once: a number as 8 bytes, a string as UTF-8, and a sparse tensor as its
+    values and coordinates. An attribute with at most 128 bytes of numbers and strings is a setting,
+    and is free. `index_bytes()`, if larger, replaces what is found outside the layer's tensors.
+    """
     modules = list(layer.modules())
     tensors = list({id(t): t for t in state_tensors([vars(m) for m in modules])}.values())
     declared = sum(getattr(module, "index_bytes", int)() for module in modules)

@@ -15,7 +15,9 @@ TOKENS_PER_CALL = 4096
 class StatelessMemory(Memory):
     """Subclass this, and pass a module that maps `[batch, time, d_model]` to the same shape.
 
-    Every call runs the mixer over the whole stream again, and a read does so for each query.
+    Every call runs the mixer over the whole stream again, and a read does so for each query,
+    since a query must not see another. `python -m benchmarks.stateless_cost` times that. If the
+    mixer returns several things, the first is its output.
     """
 
     card = Card(size="whatever the mixer makes of it", size_buys="reads", state="tokens · d_model")

@@ -1,4 +1,9 @@
-"""What a job will be before it runs: its fitted size, its bytes and parameters, and its time."""
+"""What a job will be before it runs: its fitted size, its bytes and parameters, and its time.
+
+The time is that of a layer that learns from its first step, so a job that resumes or never leaves
+the first rung may be far quicker. The further training of `edit` and `conversion` is left out.
+`python -m benchmarks.forecast_error` sets the estimate beside a real job.
+"""
 
 import statistics
 from collections.abc import Callable

@@ -34,7 +34,8 @@ def check(layer: str | type[Memory] | Memory, /, *, longest: int = LONGEST, **op
 
     A name or a class takes the options of `build`, and `size` defaults to a small one. An instance
     is copied. `longest` is the length of stream to test, in tokens. What is valid but suspect is a
-    UserWarning.
+    UserWarning: a `size` that buys no bytes, a parameter or a state with no gradient, modules in a
+    plain list, or a tensor made without a device.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     report = examine(layer, longest=longest, **options)

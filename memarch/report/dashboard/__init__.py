@@ -1,6 +1,7 @@
 """report.html: the page, its scripts and the numbers, in one file.
 
-The scripts choose slices and draw them. Their one statistic is in cells.js.
+The scripts choose slices and draw them. Their one statistic is in cells.js. The address holds the
+view, so that it can be shared. `python -m benchmarks.report_speed` times writing and opening it.
 """
 
 import json
