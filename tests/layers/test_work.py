@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import memarch
 from memarch.layers import growing, write_sizes
 from memarch.layers.growing import appended
+from memarch.layers.registry import BUILT_IN, layer_class
 from memarch.layers.state import state_bytes, state_tensors
 
 GROWING = ["attention", "mla", "kv_low_rank", "kv_quant", "forgetting_attention", "moba", "nsa"]
@@ -97,3 +98,25 @@ def test_write_sizes_are_those_of_a_token_loop(name, options, most_writes, monke
     found = write_sizes.write_sizes(layer, x, None, lambda s: s if s is None else held(s))
     torch.testing.assert_close(found["write size"], torch.stack(expected, 1).float())
     assert len(calls) <= most_writes
+
+
+SIZING_WRITES = [
+    name
+    for name in BUILT_IN
+    if "write_sizes" in layer_class(name).diagnostics.__code__.co_names  # which batches segments
+]
+
+
+@pytest.mark.parametrize("name", SIZING_WRITES)
+@torch.no_grad()
+def test_each_layers_write_sizes_are_the_same_with_its_segments_side_by_side(name, monkeypatch):
+    torch.manual_seed(0)
+    layer = memarch.build(name, 16, max(8, layer_class(name).min_size), "torch").double()
+    segment = getattr(layer, "chunk", None) or 16  # so that segments start from one layout
+    x, rows = torch.randn(2, 3 * segment, 16).double(), torch.randn(9, 16).double()
+    ids = torch.randint(9, (*x.shape[:2], 1))
+    given = {"context": memarch.Context(ids, lambda h: h @ rows.T)} if name == "ttt_e2e" else {}
+    monkeypatch.setattr(write_sizes, "SEGMENT", segment)
+    together = layer.diagnostics(x, None, **given)["write size"]
+    monkeypatch.setattr(write_sizes, "MOST_BYTES", 0)
+    torch.testing.assert_close(together, layer.diagnostics(x, None, **given)["write size"])

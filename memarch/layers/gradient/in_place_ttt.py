@@ -80,7 +80,7 @@ class InPlaceTTT(Memory):
         return self._written(down, padded, padded.shape[1])
 
     def diagnostics(self, x: Tensor, state: Adapted | None) -> dict[str, Tensor]:
-        return write_sizes(self, x, state, lambda s: self._opened(x, s).down)
+        return write_sizes(self, x, state, lambda s: (s or self._opened(x, None)).down)
 
     def _written(self, down: Tensor, seen: Tensor, whole: int) -> Adapted:
         down = down + self._hidden(seen[:, :whole]).mT @ self._steps(seen[:, :whole])
