@@ -77,7 +77,9 @@ def forecast(setup: Setup, device: torch.device | None) -> Forecast | str:
         per_gpu = _jobs_per_gpu(model, setup, task, fit) if device.type == "cuda" else 1
 
     shapes, rates = len(setup.candidate_shapes()), len(set(setup.search.lr)) or 1
-    in_full, pilots = (1, shapes + rates - 1) if setup.search.pilot else (shapes * rates, 0)
+    in_full, pilots = shapes * rates, 0
+    if setup.search.pilot:
+        in_full, pilots = min(2, in_full), shapes + rates - 1  # the default, and their choice
     own = in_full * (setup.train.steps * step + validation) + scoring
     shared = pilots * (setup.search.pilot * step + validation)
     return Forecast(*counts, len(tasks) * own, len(tasks) * shared, per_gpu)

@@ -103,8 +103,12 @@ def select(
             trials.run(shape, fit, middle)
         for rate in rates:
             trials.run(trials.best.shape, trials.best.fit, rate)
-    final = _Trials(setup, task, device, checkpoints.own, report)
-    final.run(trials.best.shape, trials.best.fit, trials.best.rate)
+    # Short runs favour whatever starts quickly, which can end far behind the default.
+    default, winner = trials.candidates[0], trials.best
+    finalists = [default] if winner is default else [default, winner]
+    final = _Trials(setup, task, device, checkpoints.own, report, len(finalists))
+    for finalist in finalists:
+        final.run(finalist.shape, finalist.fit, finalist.rate)
     return Selection(final.model, final.best, trials.candidates)
 
 

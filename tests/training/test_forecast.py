@@ -67,6 +67,8 @@ def test_a_job_for_another_machine_is_sized_but_not_timed():
 )
 def test_the_time_follows_the_work_that_the_job_does(settings, monkeypatch):
     monkeypatch.setattr(module, "perf_counter", lambda: Ticking.ticks)
+    # As is usual, the pilots choose something other than the default.
+    monkeypatch.setattr("memarch.training.search._score", lambda candidate, *_: candidate.rate)
     setup = job(Ticking, **{"steps": 20, "size": 4, "train": {"ramp": False}} | settings)
     found, Ticking.ticks = forecast(setup, CPU), 0.0
     assert {row["status"] for row in run_job(setup, CPU).rows} == {"ok"}

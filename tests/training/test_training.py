@@ -261,7 +261,7 @@ def test_a_tiny_job_on_triton_matches_torch():
     torch.testing.assert_close(runs["triton"], runs["torch"], rtol=1e-4, atol=0)
 
 
-def test_a_pilot_search_is_shared_by_seeds_and_only_its_winner_is_trained_in_full(
+def test_a_pilot_search_is_shared_by_seeds_and_its_winner_meets_the_default_in_full(
     monkeypatch, tmp_path
 ):
     trained, train = [], search.train
@@ -280,7 +280,7 @@ def test_a_pilot_search_is_shared_by_seeds_and_only_its_winner_is_trained_in_ful
         places = search.Checkpoints(tmp_path / str(seed), tmp_path / "pilots")
         search.select(plan, SHORT, CPU, places)
     pilots = [(0, 2, 0.01, 1), (0, 2, 0.01, 2), (0, 2, 0.003, 2), (0, 2, 0.03, 2)]
-    assert trained == [*pilots, (1, 4, 0.03, 2), (2, 4, 0.03, 2)]
+    assert trained == [*pilots, (1, 4, 0.01, 1), (1, 4, 0.03, 2), (2, 4, 0.01, 1), (2, 4, 0.03, 2)]
 
 
 @pytest.mark.parametrize(("gain", "chosen"), [(0.001, ({}, 0.01)), (0.1, ({"heads": 2}, 0.03))])
@@ -294,6 +294,18 @@ def test_pilots_at_chance_leave_the_default_shape_and_the_middle_rate(monkeypatc
     plan = job(budget=2048, search=settings, shapes=[{"heads": 2}])
     best = search.select(plan, SHORT, CPU, search.Checkpoints()).best
     assert (best.shape, best.rate) == chosen
+
+
+def test_a_shape_that_only_starts_quickly_does_not_replace_the_default(monkeypatch):
+    def scored(model, plan, task, rate, *_, fresh):
+        early, late = {1: (0.3, 0.63), 2: (0.4, 0.46)}[model.memories[0].key.heads]
+        return Training(validation=[(1, early if plan.train.steps == 2 else late)])
+
+    monkeypatch.setattr(search, "train", scored)
+    settings = SearchSettings(lr=[0.003, 0.01, 0.03], shapes=True, pilot=2)
+    plan = job(budget=2048, steps=4, search=settings, shapes=[{"heads": 2}])
+    chosen = search.select(plan, SHORT, CPU, search.Checkpoints())
+    assert (chosen.best.shape, chosen.model.memories[0].key.heads) == ({}, 1)
 
 
 def test_seeds_that_run_at_once_train_each_pilot_once(monkeypatch, tmp_path):
