@@ -1,89 +1,95 @@
-"""python -m benchmarks.atlas_figures: redraw the findings' plots, and print their tables."""
+"""python -m benchmarks.atlas_figures: redraw the atlas's plots, and print the findings' tables."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
 
+import memarch
+from benchmarks.agreement.report import overview
+from benchmarks.agreement.scores import SAVED, load
+from benchmarks.closed_form import outer_product_capacity
 from memarch.report import figure, ranking
 from memarch.results import atlas
-from memarch.results.leaderboard import Standing, leaderboard, leaderboards
-from memarch.results.panels import Panel, build_panels
+from memarch.results.costs import COSTS
+from memarch.results.leaderboard import Boards, leaderboards
+from memarch.results.panels import build_panels
 from memarch.results.records import Record
+from memarch.results.scorecard import Score, scorecards
+from memarch.results.table import table_for_user
+from memarch.tasks.scale import USUAL_BUDGET
+from memarch.units import format_bytes
 
 IMAGES = Path(__file__).parents[1] / "docs/images"
-FULL, LONGER = "train.steps=1000", "train.steps=3000"
-BUDGET = 4096
-DRAWN = (
-    *("attention", "knn", "gated_deltanet", "linear_attention", "ttt_linear", "titans"),
-    *("ham", "log_linear", "sliding_window"),
-)
-"""One layer for each kind of curve."""
+TASKS = ("forgetting", "real_text", "recall")
+BUDGETS = (1024, 4096, 16384)
+DRAWN = ("sliding_window", "gated_deltanet", "mamba2", "linear_attention")
 TABULATED = (
-    *DRAWN[1:],
-    *("gated_deltanet2", "delta_product", "rwkv7", "mamba2", "mamba3", "gla", "retnet", "mom"),
-    "ttt_mlp",
+    *("sliding_window", "memorizing", "gated_deltanet", "gated_deltanet2", "head_hybrid"),
+    *("ttt_linear", "titans", "gla", "mamba2", "linear_attention"),
 )
+Scores = dict[tuple[str, str, int | None], Score]
+"""By task, layer and budget."""
 
 
-def events_panel(records: Sequence[Record], task: str, protocol: str) -> Panel:
-    wanted = {"task": task, "protocol": protocol, "format": "events", "update": "online"}
-    [panel] = build_panels([r for r in records if wanted.items() <= r.columns.items()])
-    return panel
-
-
-def at_budget(panel: Panel) -> dict[str, Standing]:
-    """Best first."""
-    return {s.series.layer: s for s in leaderboard(panel) if s.series.budget == BUDGET}
+def main_boards(records: Sequence[Record]) -> Boards:
+    main = {"format": "events", "update": "online"}.items()
+    own = [r for r in records if r.columns["task"] in TASKS and main <= r.columns.items()]
+    return leaderboards(build_panels(own))
 
 
 def draw(records: Sequence[Record]) -> None:
-    headline = [events_panel(records, task, FULL) for task in ("recall", "corrections")]
-    apart = [
-        r for r in records if r.columns["format"] != "events" or r.columns["update"] != "online"
+    curves = memarch.plot(
+        table_for_user(records),
+        x=["delay", "interference"],
+        task="forgetting",
+        layers=DRAWN,
+        where={"budget": USUAL_BUDGET},
+        controls="chance",
+        width="double",
+    )
+    print(curves.caption, end="\n\n")
+    (IMAGES / "forgetting.png").write_bytes(figure.encoded(curves))
+    (IMAGES / "atlas.png").write_bytes(ranking.render(main_boards(records)))
+
+
+def tables(records: Sequence[Record]) -> list[str]:
+    scores = {
+        (column.panel.key.task, score.series.label, score.series.budget): score
+        for card in scorecards(main_boards(records))
+        for column in card.columns
+        for score in column.scores
+    }
+    return [_by_budget(scores), _by_layer(scores), overview(load(SAVED))]
+
+
+def _by_budget(scores: Scores) -> str:
+    rows = [
+        [f"`{layer}`", *(_shown(scores["recall", layer, budget]) for budget in BUDGETS)]
+        for layer in DRAWN[:3]
     ]
-    drawn = [r for r in records if r.columns["layer"] in DRAWN]
-    # Attention is the ceiling. With its budgets, the curves would be held at the largest one.
-    drawn = [r for r in drawn if r.columns["layer"] != "attention" or not r.columns["budget_bytes"]]
-    curves = events_panel(drawn, "recall", FULL)
-    for name, image in {
-        "atlas": ranking.render(leaderboards(headline)),
-        "atlas_apart": ranking.render(leaderboards(build_panels(apart))),
-        "atlas_curves": figure.render(leaderboards([curves]))["png"],
-    }.items():
-        (IMAGES / f"{name}.png").write_bytes(image)
-
-
-def cost_table(records: Sequence[Record]) -> str:
-    recall, corrections = (
-        at_budget(events_panel(records, t, FULL)) for t in ("recall", "corrections")
-    )
-
-    def flops(layer: str, column: str) -> str:
-        points = recall[layer].series.points.values()
-        return f"{fmean(point.measures[column] for point in points) / 1000:.0f}k"
-
-    rows = (
+    widths = (math.isqrt(budget // 4) for budget in BUDGETS)
+    rows.append(
         [
-            f"`{layer}`",
-            _shown(recall[layer]),
-            _shown(corrections[layer]),
-            *(flops(layer, column) for column in ("write_flops", "read_flops")),
+            "A sum of outer products, in theory",
+            *(f"{outer_product_capacity(w):.0f}" for w in widths),
         ]
-        for layer in recall
-        if layer in TABULATED
     )
-    return _markdown(["Layer", "New facts", "Corrections", "FLOPs a write", "FLOPs a read"], rows)
+    return _markdown(["Capacity, in facts", *map(format_bytes, BUDGETS)], rows)
 
 
-def length_table(records: Sequence[Record]) -> str:
-    boards = [at_budget(events_panel(records, "recall", p)) for p in ("default", FULL, LONGER)]
-    rows = ([f"`{layer}`", *(_shown(board[layer]) for board in boards)] for layer in boards[-1])
-    return _markdown(["Layer", "300 steps, no search", "1,000 steps", "3,000 steps"], rows)
+def _by_layer(scores: Scores) -> str:
+    costs = ("parameters", "write_flops")
+
+    def row(layer: str) -> list[str]:
+        own = [scores[task, layer, USUAL_BUDGET] for task in TASKS]
+        return [f"`{layer}`", *map(_shown, own), *(COSTS[c].text(own[0].costs[c]) for c in costs)]
+
+    header = ["At 4KiB", "`forgetting`", "`real_text`", "Capacity", "Parameters", "FLOPs a write"]
+    return _markdown(header, map(row, TABULATED))
 
 
-def _shown(standing: Standing) -> str:
-    entries = standing.entries()
-    return f"{entries['recall'].text} {entries['flags'].text}".strip()
+def _shown(score: Score) -> str:
+    return score.text + " T" * ("still_improving" in score.standing.flags)
 
 
 def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -94,4 +100,4 @@ def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
 if __name__ == "__main__":
     published = atlas.read_atlas(atlas.shipped())
     draw(published)
-    print(cost_table(published), length_table(published), sep="\n\n")
+    print(*tables(published), sep="\n\n")

@@ -11,7 +11,6 @@ import memarch
 from memarch import cli
 from memarch.results import atlas
 from memarch.results.settings import DEFAULT
-from memarch.version import PROTOCOL_VERSION
 
 TOLERANCE = 10**-atlas.DECIMALS
 
@@ -34,11 +33,6 @@ def main(arguments: list[str]) -> int:
         rows = dict(enumerate(csv.DictReader(file), start=2))
     if (row := rows.get(line)) is None:
         parser.error(f"the rows are on lines 2 to {max(rows)}, not {line}")
-    if int(row["protocol_version"]) != PROTOCOL_VERSION:
-        parser.error(
-            f"that row was measured under protocol {row['protocol_version']}, and this code runs "
-            f"protocol {PROTOCOL_VERSION}; check it with the memarch that about.json names"
-        )
 
     command = ["run", *overrides(row)]
     print(shlex.join(["memarch", *command]), flush=True)

@@ -15,9 +15,8 @@ def main() -> None:
     parser.add_argument("directory", type=Path)
     records = read_records(parser.parse_args().directory)
     for record in records:
-        own = [key for key in ("layer.", "train.lr") if key in record.columns["variant"]]
-        if record.status == "failed" or own:
-            parser.error(f"{record.columns['layer']} failed, or ran with options of its own")
+        if record.status == "failed" or "train.lr" in record.columns["variant"]:
+            parser.error(f"{record.columns['layer']} failed, or ran at a rate of its own")
     try:
         update_atlas(TABLE, records)
     except UsageError as refusal:

@@ -223,6 +223,19 @@ def test_the_report_lists_each_miss_and_prints_again_from_the_file(tmp_path, mon
     )
 
 
+def test_the_readmes_headline_is_the_saved_scores():
+    found = report.scored(scores.load(scores.SAVED), design.HEADLINE, report.SUBSETS["all models"])
+    assert [each.table for each in found] == [
+        table for p in design.HEADLINE for table in tables() if table.measure == p.measure
+    ]
+    ours = [each.contest() for each in found]
+    share, low, high = (bootstrap := Bootstrap(ours)).share(ours)
+    size = bootstrap.share([each.contest(report.NAIVE["state size"]) for each in found]).mean
+    readme = " ".join((scores.SAVED.parents[2] / "README.md").read_text("utf-8").split())
+    assert f"orders {share:.0%} of" in readme and f"interval {low:.0%} to {high:.0%}" in readme
+    assert f"State size alone gets {size:.0%}" in readme
+
+
 def test_a_model_that_lacks_a_seed_is_left_out_and_said_to_be():
     found = {k: v for k, v in made_up(lambda job: 0.5).items() if k[0].task == "state_tracking"}
     del found[Job("state_tracking", "deltanet_negative", 4096), "mean_accuracy", 1]

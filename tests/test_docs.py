@@ -144,26 +144,28 @@ def reader(tmp_path, monkeypatch):
 
 def test_the_readmes_example_and_the_quick_commands_run(reader, monkeypatch, capsys):
     [example] = [b for _, b in FENCE.findall(read("README.md")) if "memarch check" in b]
-    steps = list(commands_in(f"```sh\n{example}```"))
-    for _, command, *arguments in steps:
-        with monkeypatch.context() as patches:
-            if command == "atlas":
-                # A shrunk run has no peers in the published atlas, so it gets one of its own.
-                records = read_records(Path(arguments[0]))
-                table = Path("published/results.csv")
-                atlas.update_atlas(table, [r for r in records if r.columns["layer"] != "my_memory"])
-                patches.setattr(atlas, "shipped", lambda table=table: table)
-            succeeds(command, *arguments, *SMALLER * (command == "run"))
+    steps = checking, preview = list(commands_in(f"```sh\n{example}```"))
+    succeeds(*checking[1:])
+    with monkeypatch.context() as patches:
+        # A shrunk run has no peers in the published atlas, so it gets one of its own.
+        shrunk = [*preview[1:], *SMALLER, "+panel=recall"]
+        patches.setattr(publish, "_files", lambda *arguments: ())
+        peer = [word.replace("=my_memory", "=gated_deltanet") for word in shrunk]
+        succeeds(*(word.replace("=mine", "=peer") for word in peer), "atlas=false")
+        atlas.update_atlas(table := Path("published/results.csv"), read_records(Path("peer")))
+        patches.undo()
+        patches.setattr(atlas, "shipped", lambda: table)
+        succeeds(*shrunk)
     printed = capsys.readouterr().out
     assert "my_memory keeps the Memory contract" in printed
-    assert re.search(r"4KiB +3 .*\[[-+][\d.]+, [-+][\d.]+\]", printed)
     assert re.search(r"→ +[\d-]+ +my_memory", printed)
+    assert re.search(r"my_memory, at 4KiB\ntask .*\nrecall .* of 2", printed)
     assert Path("mine/report.html").exists() and Path("mine/atlas/ranking.png").exists()
 
     # The other pages' commands get copies of that run's records, with no pictures and no wandb.
     monkeypatch.setattr(publish, "_files", lambda *arguments: ())
     monkeypatch.setattr("memarch.report.wandb_mirror.log_sweep", lambda *_, **__: None)
-    for record in read_records(Path("mine")):
+    for record in [*read_records(Path("mine")), *read_records(Path("peer"))]:
         own = record.columns["layer"]
         other = ("knn", "default" if own == "my_memory" else "layer.heads=2")
         for layer, variant in [(own, "default"), other]:

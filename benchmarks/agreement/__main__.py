@@ -14,9 +14,9 @@ from pathlib import Path
 from benchmarks.agreement import report, scores
 from benchmarks.agreement.design import PARTS, SEEDS, Job, jobs_for
 from benchmarks.agreement.published import tables
+from benchmarks.agreement.scores import SAVED
 from memarch.errors import UsageError
 
-SAVED = Path(__file__).parents[1] / "results" / "agreement.csv"
 ADVICE = "To get them, run: python -m benchmarks.agreement DIR stated crossed --save"
 
 

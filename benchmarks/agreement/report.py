@@ -125,6 +125,31 @@ def listing(table: Table, scores: Scores) -> str:
     return f"{heading}\n{pd.DataFrame(rows).T.fillna('').to_string()}"
 
 
+def overview(scores: Scores) -> str:
+    """In Markdown, for the findings."""
+    parts = {
+        "All": (HEADLINE, "all models"),
+        "Without attention": (HEADLINE, "without attention"),
+        **{f"{p.measure.capitalize()}, from `{p.task}`": ([p], "all models") for p in HEADLINE},
+    }
+    lines = [
+        "| Tables | Pairs | Ordered alike | Spearman | Pairs by state size | By year |",
+        "|---" * 6 + "|",
+    ]
+    for name, (predictions, subset) in parts.items():
+        found = scored(scores, predictions, SUBSETS[subset])
+        ours = [each.contest() for each in found]
+        bootstrap = Bootstrap(ours)
+        naive = (
+            bootstrap.share([each.contest(guess) for each in found]) for guess in NAIVE.values()
+        )
+        estimates = bootstrap.share(ours), bootstrap.spearman(ours), *naive
+        cells = ("{:.2f} [{:.2f}, {:.2f}]".format(*each) for each in estimates if each)
+        pairs = sum(len(contest.pairs) for contest in ours)
+        lines.append(f"| {' | '.join([name, str(pairs), *cells])} |")
+    return "\n".join(lines)
+
+
 def sections(scores: Scores) -> Iterator[str]:
     yield f"Intervals are 95%, over layers, studies and seeds. The aim is {AIM:.0%} of pairs."
     for title, predictions in {

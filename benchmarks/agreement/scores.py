@@ -18,6 +18,7 @@ from memarch.results.settings import NO_EFFECT, flatten, spell, without
 from memarch.sweep.job import JobSpec
 from memarch.sweep.kinds.layer import LayerJob
 
+SAVED = Path(__file__).parents[1] / "results" / "agreement.csv"
 UNLEARNT = {"failed_to_learn", "diverged"}
 """Such a seed scores chance: leaving it out would hide a prediction that a user would have met."""
 

@@ -1,7 +1,7 @@
 # @package _global_
-# Every layer at three budgets and three seeds, each with its own rate and shape.
+# The published results: three seeds of each layer, under its task's own recipe.
 defaults:
-  - placement
+  - preview
   - _self_
 
 atlas: false
@@ -9,34 +9,51 @@ atlas: false
 hydra:
   sweeper:
     grids:
-      - layer: &events >-
-          attention,based,bottlenecked,comba,delta_product,deltanet,expansion_span,
-          forgetting_attention,gated_deltanet,gated_deltanet2,gla,gsa,ham,head_hybrid,hgrn2,
-          hydra_hybrid,in_place_ttt,kaczmarz,kalman,kda,knn,kv_low_rank,kv_quant,lact,
-          linear_attention,lm2,log_linear,longmem,mamba,mamba2,mamba3,memorizing,memory_caching,
-          memoryllm,mesa,mla,mlstm,moba,mom,nested,nsa,paged_attention,retnet,rwkv6,rwkv7,sid,
+      - &bounded
+        +panel: forgetting,real_text
+        layer: >-
+          based,comba,delta_product,deltanet,gated_deltanet,gated_deltanet2,gla,gsa,ham,head_hybrid,
+          hgrn2,hydra_hybrid,in_place_ttt,kaczmarz,kalman,kda,knn,lact,linear_attention,lm2,longmem,
+          mamba,mamba2,mamba3,memorizing,memoryllm,mesa,mlstm,mom,nested,retnet,rwkv6,rwkv7,sid,
           sliding_window,streaming_llm,titans,ttt_linear,ttt_mlp
-      # These keep every token, so small budgets cannot hold them.
-      - layer: >-
-          attention,bottlenecked,expansion_span,forgetting_attention,kv_low_rank,kv_quant,mla,moba,
-          nsa,paged_attention
+      # Their states grow with the stream, so no budget holds a scored one.
+      - &growing
+        +panel: forgetting,real_text
+        layer: >-
+          attention,bottlenecked,expansion_span,forgetting_attention,kv_low_rank,kv_quant,
+          log_linear,mla,moba,nsa,paged_attention
         budget: none
-      # The convolutions' histories alone take 1.5 KiB.
-      - +panel: recall_tokens,corrections_tokens
-        layer: amor,attention,gated_deltanet,gdwm,h2o,layer_hybrid,ttt_e2e
-        budget: 4KiB,16KiB,64KiB
-      - +panel: recall_tokens,corrections_tokens
+      # Training streams are no longer than its default segment.
+      - &caching {+panel: "forgetting,real_text", layer: memory_caching, layer.segment: 64, budget: none}
+      # The best of each family on `forgetting`, and the best known.
+      - &leaders
+        +panel: forgetting,real_text
+        layer: >-
+          gated_deltanet,gla,ham,hgrn2,kda,knn,lact,mamba2,memorizing,mom,sliding_window,ttt_linear
+        budget: 1KiB,16KiB
+      # The same on `recall`, whose longer delays rank nothing and are a third of a job.
+      - <<: [&recall {+panel: recall, delay: "[0,16,256]"}, *bounded]
+      - <<: [*recall, *growing]
+      - <<: [*recall, *caching]
+      - <<: [*recall, *leaders]
+      - +panel: state_tracking
+        layer: >-
+          based,comba,delta_product,deltanet,gated_deltanet,gated_deltanet2,gla,gsa,hgrn2,kaczmarz,
+          kalman,kda,linear_attention,mamba,mamba2,mamba3,mesa,mlstm,mom,retnet,rwkv6,rwkv7,
+          ttt_linear
+      - +panel: state_tracking
+        layer: deltanet,gated_deltanet,kda
+        layer.negative_eigenvalues: true
+      # The convolutions' histories alone take 1.5 KiB, and h2o needs 8 KiB for 8 facts.
+      - +panel: recall_tokens
+        layer: gated_deltanet,h2o,layer_hybrid,ttt_e2e
+        budget: 16KiB
+      - +panel: recall_tokens
         layer: amor,attention,gdwm
         budget: none
-      - +panel: table,edit
+      - +panel: table
         layer: explicitlm,knn_lm,moe,pluglm,product_key,token_ffn
-        budget: 32KiB,128KiB,512KiB
-      - +panel: table_tokens,edit_tokens
-        layer: engram,knn_lm,moe
-        budget: 32KiB,128KiB,512KiB
-      # What +experiment=preview is compared with.
-      - +panel: recall
-        layer: *events
-        budget: 4KiB
-        search: none
-        train.steps: 300
+        budget: 128KiB
+      - +panel: table_tokens
+        layer: engram,knn_lm
+        budget: 128KiB

@@ -1,11 +1,10 @@
 # @package _global_
-# A first look at one layer among all the others: add layer=NAME.
+# A first look at one layer among all the others, on the three main tasks: add layer=NAME.
 atlas: true
-train:
-  steps: 300
 
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
       seed: 0,1,2
+      +panel: forgetting,recall,real_text

@@ -20,8 +20,8 @@ from memarch.results.scorecard import Column, Score, scorecards
 from memarch.units import format_bytes
 
 # In inches.
-LINE, LABELS, PLOT, MARGIN, ABOVE, BELOW = 0.145, 1.55, 2.7, 0.25, 0.8, 0.65
-COLUMNS = 2
+LINE, LABELS, PLOT, MARGIN, ABOVE, BELOW = 0.145, 1.75, 2.7, 0.25, 0.6, 0.65
+COLUMNS = 3
 DOUBTS = {"still_improving", "seeds_disagree", "seeds_lost", "at_chance"}
 """Flags that say a result may understate or flatter the layer."""
 Styles = dict[int | None, dict[str, Any]]
@@ -109,7 +109,10 @@ def _draw(
     axes.set_yticks(range(len(layers)), names, size=7)
     axes.set(ylim=(len(layers), -1))
     if column.by_capacity:
-        axes.set_xscale("symlog", linthresh=1)
+        held = [s.estimate.mean for own in layers.values() for s in own if s.estimate]
+        axes.set_xscale("log", base=2)
+        axes.set_xlim(max(min(held), 1) / 1.5, 1.5 * max(*held, 1))
+        axes.xaxis.set_major_formatter("{x:g}")  # the house style does not typeset TeX
         measure = "capacity, in facts"
     else:
         axes.set_xlim(0, 1.02)

@@ -17,7 +17,10 @@ from memarch.units import format_bytes
 
 SHORT_HEADINGS = {"half interference": "half I"}
 LEAST_NEEDED = ("used", "bits/bit", "half delay", "half interference", "params")
-LEFT_ALIGNED = ("layer", "model", "recall", "score", "flags", "verdict", *MAIN_TASKS.values())
+LEFT_ALIGNED = (
+    *("layer", "model", "task", "recall", "score", "flags", "verdict", "ties with"),
+    *MAIN_TASKS.values(),
+)
 
 
 class Printer:

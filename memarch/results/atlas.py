@@ -10,9 +10,9 @@ import pandas as pd
 
 from memarch.errors import UsageError
 from memarch.files import write_atomically
-from memarch.results.panels import Panel, grouped
+from memarch.results.panels import grouped
 from memarch.results.records import Record
-from memarch.results.settings import Settings
+from memarch.results.settings import without
 from memarch.results.table import result_rows
 
 CODE = "atlas"
@@ -22,16 +22,20 @@ JOB_COLUMNS = (
     *("budget_bytes", "state_dtype", "seed", "device"),
 )
 AXES = ("corrections", "asked", "edit_steps", "length", "delay", "interference")
+SCORES = ("accuracy", "chance", "no_memory", "dictionary")
+TIMES = ("train_seconds", "write_seconds", "read_seconds")
 ROW_COLUMNS = (
-    *("status", "accuracy", "queries", "state_bytes", "store_bytes", "size", "shape", "lr"),
-    *("flags", "chance", "no_memory", "read_flops", "write_flops", "reason"),
-    *("ranked", "stored_facts", "capacity", "capacity_bound", "half_life", "half_life_bound"),
-    *("parameters", "extrapolated"),
+    *("status", *SCORES, "queries", "state_bytes", "store_bytes", "size", "shape", "lr"),
+    *("flags", "reason", "ranked", "extrapolated", "stored_facts"),
+    *("capacity", "capacity_bound", "half_life", "half_life_bound"),
+    *("parameters", "active_parameters", "write_flops", "read_flops", "read_bytes", "peak_bytes"),
+    *TIMES,
 )
 TEXT = ("shape", "flags", "reason", "capacity_bound", "half_life_bound")
 DECIMALS = 4
 MACHINE = ("hardware", "versions")
-JOB = ["protocol", "task", "format", "layer", "budget_bytes", "seed"]
+PANEL = ["task", "format", "update", "protocol"]
+JOB = ["protocol", "task", "format", "layer", "variant", "budget_bytes", "seed"]
 
 
 def shipped() -> Path:
@@ -56,12 +60,13 @@ def read_atlas(path: Path) -> list[Record]:
 def update_atlas(path: Path, records: Sequence[Record]) -> None:
     """Add these jobs. Each replaces the rows of the same job, and all other rows stay."""
     table = pd.DataFrame(result_rows(records)).reindex(columns=[*JOB_COLUMNS, *AXES, *ROW_COLUMNS])
-    table = table.round(dict.fromkeys(("accuracy", "chance", "no_memory"), DECIMALS))
+    table = table.round(dict.fromkeys(SCORES, DECIMALS))
+    table[[*TIMES]] = table[[*TIMES]].map(lambda seconds: float(f"{seconds:.3g}"))
     _check_protocol(path, table)
     about = {name: getattr(records[-1], name) for name in ("finished", *MACHINE)}
     recipes = _recipes(path) if path.exists() else {}
     for record in records:
-        recipe = {"problem": record.problem, "method": search_settings(record)}
+        recipe = {"problem": record.problem, "method": without(record.method, ["layer"])}
         if recipes.setdefault(_recipe_name(record.columns), recipe) != recipe:
             _refuse(record.columns["layer"])
     if path.exists():
@@ -80,15 +85,6 @@ def update_atlas(path: Path, records: Sequence[Record]) -> None:
         write_atomically(path.with_name(name), json.dumps(content, indent=2) + "\n")
 
 
-def search_settings(record: Record) -> Settings:
-    """What decides how much tuning a layer got."""
-    return {key: value for key, value in record.method.items() if key.startswith("search.")}
-
-
-def is_preview(panel: Panel) -> bool:
-    return not any("search." in series.variant for series in panel.series)
-
-
 def _about(path: Path) -> dict[str, Any]:
     """The machine of the first rows. `elsewhere` lists the layers with rows from another."""
     return json.loads(path.with_name("about.json").read_bytes())
@@ -100,7 +96,7 @@ def _recipes(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _recipe_name(columns: Mapping[str, Any]) -> str:
-    return ", ".join(str(columns[name]) for name in ("task", "format", "update", "variant"))
+    return ", ".join(str(columns[name]) for name in PANEL)
 
 
 def _refuse(layer: str) -> NoReturn:
@@ -119,17 +115,16 @@ def _check_protocol(path: Path, new: pd.DataFrame) -> None:
 
 
 def _check_fits(new: pd.DataFrame, old: pd.DataFrame) -> None:
-    """A job must have its panel's recipe and cells, or it would replace rows with lesser ones."""
-    panel, recipe = ["protocol", "task", "format", "update"], ["variant", "state_dtype"]
+    """A job must have its panel's precision and cells, or lesser rows would replace better."""
 
     def rows(table: pd.DataFrame) -> set[tuple[Any, ...]]:
-        columns = table[[*recipe, *AXES]].astype(object)
+        columns = table[["state_dtype", *AXES]].astype(object)
         return set(columns.where(columns.notna(), None).itertuples(index=False, name=None))
 
-    published = {key: rows(table) for key, table in old.groupby(panel)}
-    for key, job in new.groupby([*panel, "layer", "budget_bytes", "seed"], dropna=False):
-        if published.get(key[: len(panel)], rows(job)) != rows(job):
-            _refuse(key[len(panel)])
+    published = {key: rows(table) for key, table in old.groupby(PANEL)}
+    for key, job in new.groupby([*PANEL, "layer", "variant", "budget_bytes", "seed"], dropna=False):
+        if published.get(key[: len(PANEL)], rows(job)) != rows(job):
+            _refuse(key[len(PANEL)])
 
 
 def _jobs(table: pd.DataFrame) -> pd.Index:
@@ -138,6 +133,8 @@ def _jobs(table: pd.DataFrame) -> pd.Index:
 
 def _record(name: str, rows: list[dict[Any, Any]], about: dict[str, Any]) -> Record:
     blank = dict.fromkeys(TEXT, "") | {"extrapolated": False}
+    settings = (word.partition("=") for word in rows[0]["variant"].split(" "))
+    options = {key: value for key, _, value in settings if key.startswith("layer.")}
     return Record(
         job_id=name,
         config_id=name,
@@ -146,5 +143,5 @@ def _record(name: str, rows: list[dict[Any, Any]], about: dict[str, Any]) -> Rec
         columns={column: rows[0].get(column) for column in JOB_COLUMNS},
         axes=[axis for axis in AXES if axis in rows[0]],
         rows=[blank | row for row in rows],
-        **about,
+        **about | {"method": about["method"] | options},
     )

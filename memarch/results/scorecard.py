@@ -178,6 +178,16 @@ class Column:
     def ranked(self) -> list[Score]:
         return [score for score in self.scores if score.rank]
 
+    def ties(self, score: Score) -> list[Score]:
+        """The ranked layers that are neither clearly ahead of it nor behind, nearest first."""
+        if not score.rank:
+            return []
+        place, mean = self.ranked.index(score), self._estimates[score.series].mean
+        pairs = [(s, s, score) for s in self.ranked[:place]]
+        pairs += [(s, score, s) for s in self.ranked[place + 1 :]]
+        tied = [other for other, a, b in pairs if not self.lead(a.standing, b.standing).side]
+        return sorted(tied, key=lambda other: abs(self._estimates[other.series].mean - mean))
+
     @cached_property
     def verdict(self) -> Verdict:
         """The best score is a win only if it is clearly ahead of every other."""
@@ -312,7 +322,7 @@ def rank_notes(columns: Iterable[Column]) -> list[str]:
 def listed(names: Sequence[str]) -> str:
     if len(names) > MOST_NAMED:
         names = [*names[: MOST_NAMED - 1], f"{len(names) - MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def _by_capacity(standings: list[Standing]) -> bool:

@@ -117,6 +117,6 @@ def test_each_layers_write_sizes_are_the_same_with_its_segments_side_by_side(nam
     ids = torch.randint(9, (*x.shape[:2], 1))
     given = {"context": memarch.Context(ids, lambda h: h @ rows.T)} if name == "ttt_e2e" else {}
     monkeypatch.setattr(write_sizes, "SEGMENT", segment)
-    together = layer.diagnostics(x, None, **given)["write size"]
+    together = layer.diagnostics(x, None, **given)
     monkeypatch.setattr(write_sizes, "MOST_BYTES", 0)
-    torch.testing.assert_close(together, layer.diagnostics(x, None, **given)["write size"])
+    torch.testing.assert_close(together, layer.diagnostics(x, None, **given))

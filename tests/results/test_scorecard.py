@@ -97,6 +97,9 @@ def test_capacities_are_compared_as_a_ratio():
 def test_the_ranking_figure_shows_what_the_scorecard_ranks_by(monkeypatch):
     monkeypatch.setattr(ranking, "encoded", lambda picture: picture)
     (axes,) = ranking.render(boards_of(holding("a", [20]) + holding("b", [40]))).axes
+    low, high = axes.get_xlim()
+    assert 8 < low < 20 and 40 < high < 128
+    assert axes.xaxis.get_major_formatter()(32) == "32"
     assert [text.get_text() for text in axes.get_yticklabels()] == ["b", "a"]
     assert [line.get_xdata()[0] for line in axes.lines] == pytest.approx([40, 20], abs=0.1)
     assert axes.get_xlabel().startswith("capacity")

@@ -17,7 +17,8 @@ from memarch.cli import main
 from memarch.errors import UsageError
 from memarch.layers.registry import layer_class
 from memarch.report import placement
-from memarch.results import atlas
+from memarch.results import atlas, peers
+from memarch.results.costs import MAIN_COSTS
 from memarch.results.leaderboard import leaderboard
 from memarch.results.panels import build_panels
 from memarch.results.records import read_records
@@ -26,30 +27,34 @@ from memarch.tasks import headlines
 from tests.results.making import flat, lines_of, stored
 from tests.sweep.conftest import plugin_source
 
-SEARCHED = "search.pilot=200 train.steps=1000"
+SEARCHED = "search.lr=[0.01,0.02] search.pilot=200"
 PRESET = Path(__file__).parents[2] / "conf/experiment/atlas.yaml"
-UNPUBLISHED = {"based", "forgetting_attention", "gsa", "hgrn2", "lact", "mesa", "mlstm"}
 
 
 def made(accuracy, layer, budget=4096, seed=0, **columns):
     record = flat(accuracy, layer, budget, seed)
     columns = record.columns | columns
     named = dict(each.split("=") for each in columns["variant"].split() if "=" in each)
-    problem, method = problem_and_method("layer", {"train.steps": "300"} | named)
+    problem, method = problem_and_method("layer", {"train.steps": "300", "train.lr": 1} | named)
     config = {"plugins": ["my layer.py"]}
     return replace(record, columns=columns, config=config, problem=problem, method=method)
 
 
+def publish(path, records):
+    atlas.update_atlas(path, [replace(r, job_id=str(n)) for n, r in enumerate(records)])
+
+
 @pytest.fixture
 def published(tmp_path, monkeypatch):
-    """A small atlas, with a preview at 4 KiB and longer runs at 1 and 4 KiB."""
+    """A small atlas at 4 KiB, with one layer at 1 KiB too."""
     path = tmp_path / "published" / "results.csv"
     scores = {"low": 0.25, "high": 0.75, "huge": "infeasible"}
-    longer = {"variant": SEARCHED, "protocol": "train.steps=1000"}
-    records = [made(score, name, seed=seed) for name, score in scores.items() for seed in (0, 1)]
-    records += [made(1.0, "low", budget, **longer) for budget in (1024, 4096)]
-    atlas.update_atlas(path, [replace(r, job_id=str(n)) for n, r in enumerate(records)])
+    records = [made(s, name, seed=seed) for name, s in scores.items() for seed in (0, 1)]
+    publish(path, [*records, made(0.125, "low", 1024)])
     monkeypatch.setattr(atlas, "shipped", lambda: path)
+    # tests/test_docs.py draws the pictures, which are most of a placement's time.
+    monkeypatch.setattr("memarch.report.ranking.render", lambda *_: b"")
+    monkeypatch.setattr("memarch.report.figure.render", lambda *_: {"png": b""})
     return path
 
 
@@ -74,8 +79,9 @@ def test_the_table_gives_back_the_leaderboard_and_a_rerun_replaces_only_its_rows
 
 def test_a_lesser_job_cannot_replace_published_rows(published):
     before = published.read_bytes()
-    unsearched = made(0.5, "low", variant="train.steps=1000", protocol="train.steps=1000")
-    for record in (unsearched, replace(low := made(0.5, "low"), rows=low.rows[:1])):
+    few_episodes = made(0.5, "low", variant="score.episodes=4")
+    few_cells = replace(low := made(0.5, "low"), rows=low.rows[:1])
+    for record in (made(0.5, "low", variant=SEARCHED), few_episodes, few_cells):
         with pytest.raises(UsageError, match="low ran with other settings or cells"):
             atlas.update_atlas(published, [record])
     assert published.read_bytes() == before
@@ -89,25 +95,68 @@ def test_rows_from_another_machine_do_not_relabel_the_rest(published):
     assert [(e["layer"], e["hardware"]) for e in about["elsewhere"]] == [("new", {"cpu": "other"})]
 
 
-def test_a_preview_meets_only_runs_of_its_length_and_prints_the_full_command(
+def test_a_layers_options_make_a_line_of_their_own(published):
+    publish(published, [made(0.5, "low", variant="layer.gain=2")])
+    lines = lines_of([r for r in atlas.read_atlas(published) if r.columns["budget_bytes"] == 4096])
+    assert [lines[name]["recall"][:4] for name in ("low", "low layer.gain=2")] == ["0.25", "0.50"]
+
+
+def test_a_preview_prints_the_command_for_a_search_whose_result_is_then_marked(
     published, tmp_path, capsys
 ):
     out = stored(tmp_path / "mine", [made(0.5, "my_memory", variant="layer.gain=2")])
     assert main(["atlas", str(out)]) == 0
     printed = capsys.readouterr().out
-    assert "Preview: recall" in printed
-    assert [line.split()[:3] for line in printed.splitlines() if "→" in line] == [
-        ["→", "2?", "my_memory"]
+    assert [line.split()[:4] for line in printed.splitlines() if "→" in line] == [
+        ["→", "2?", "my_memory", "layer.gain=2"]
     ]
     assert shlex.split(printed.splitlines()[-1]) == [
         *("memarch", "run", "--plugin", "my layer.py", "+experiment=placement"),
         *("layer=my_memory", "layer.gain=2", f"out={out}"),
     ]
     table = pd.read_csv(out / "atlas/results.csv")
-    assert set(table.protocol) == {"default"}
     assert set(table.layer) == {"low", "high", "huge", "my_memory"}
-    assert "Preview: recall" in (out / "atlas/report.html").read_text("utf-8")
     assert set(memarch.load_results(out).layer) == {"my_memory"}
+
+    placement.place(stored(out, [made(0.6, "my_memory", variant=f"layer.gain=2 {SEARCHED}")]))
+    printed = capsys.readouterr().out
+    assert "may be tuning" in printed and "+experiment=placement" not in printed
+    assert "my_memory layer.gain=2 (searched)" in (out / "atlas/report.html").read_text("utf-8")
+
+
+def test_the_scorecard_has_each_tasks_rank_and_ties_and_the_nearest_curves(
+    published, tmp_path, capsys
+):
+    def seeds(layer, task, mean, spread=0.01):
+        records = (made(mean + spread * (s - 1), layer, seed=s, task=task) for s in (0, 1, 2))
+        return [replace(r, job_id=r.job_id + task, config_id=r.job_id + task) for r in records]
+
+    published.unlink()
+    # `noisy` is further from the user's layer than `near`, but its seeds leave that in doubt.
+    field = {"top": (0.9, 0.9), "near": (0.52, 0.25), "noisy": (0.45, 0.1), "last": (0.1, 0.05)}
+    records = [
+        record
+        for layer, means in field.items()
+        for task, mean in zip(("forgetting", "real_text"), means, strict=True)
+        for record in seeds(layer, task, mean, -0.04 if layer == "noisy" else 0.011)
+    ]
+    publish(published, [*records, *seeds("twin", "forgetting", 0.5, 0.012)])
+    own = seeds("mine", "forgetting", 0.5) + seeds("mine", "real_text", 0.3)
+    placement.place(stored(tmp_path / "mine", own))
+    card = capsys.readouterr().out.partition("mine, at 4KiB\n")[2].splitlines()
+    assert [" ".join(line.split()) for line in card[1:4]] == [
+        "forgetting 0.500 [0.475, 0.525] 3-5 of 6 twin and noisy",
+        "real_text 0.300 [0.275, 0.325] 2 of 5",
+        "Nearest, by the mean gap between recall curves: "
+        "near (0.035), noisy (0.125) and last (0.325)",
+    ]
+    assert card[5].startswith(f"wrote {tmp_path / 'mine/atlas/report.html'}")
+
+
+def test_a_layer_that_did_not_learn_gets_no_rank_and_no_neighbours(published, tmp_path, capsys):
+    placement.place(stored(tmp_path / "mine", [made("failed_to_learn", "mine")]))
+    printed = capsys.readouterr().out
+    assert "failed_to_learn  not ranked" in printed and "Nearest" not in printed
 
 
 @pytest.mark.parametrize(
@@ -117,8 +166,8 @@ def test_a_preview_meets_only_runs_of_its_length_and_prints_the_full_command(
         ({"state_dtype": "bfloat16"}, "state_dtype is bfloat16"),
         ({"variant": "train.steps=50"}, "with train.steps=50, where the atlas has train.steps=300"),
         ({"variant": "model.d_model=128"}, "ran with model.d_model=128"),
-        ({"variant": "search.shapes=true"}, "ran with search.shapes=true"),
-        ({"budget_bytes": 1024}, "budget is 1KiB, and the atlas has 4KiB"),
+        ({"budget_bytes": 2048}, "budget is 2KiB, and the atlas has 4KiB, 1KiB"),
+        ({"protocol_version": 1}, "protocol_version is 1, and the atlas has 2"),
     ],
 )
 def test_another_problem_is_refused(published, tmp_path, columns, message):
@@ -146,22 +195,11 @@ def test_the_table_keeps_the_lengths_of_state_tracking(tmp_path):
     assert build_panels(atlas.read_atlas(path))[0].axes == build_panels(records)[0].axes
 
 
-def test_a_run_under_another_protocol_has_nothing_to_compare_with(published, tmp_path, capsys):
-    out = stored(tmp_path / "mine", [made(0.5, "my_memory", protocol_version=99)])
-    assert main(["atlas", str(out)]) == 0
-    assert "nothing to compare with" in capsys.readouterr().out
-    assert not (out / "atlas").exists()
-    placement.place(stored(out, [made(0.5, "comparable")]))
+def test_a_job_that_cannot_be_placed_does_not_stop_the_others(published, tmp_path, capsys):
+    records = [made(0.5, "my_memory", protocol_version=99), made(0.5, "comparable")]
+    placement.place(out := stored(tmp_path / "mine", records))
     assert "my_memory is not placed" in capsys.readouterr().out
     assert "my_memory" not in set(pd.read_csv(out / "atlas/results.csv").layer)
-
-
-@pytest.mark.parametrize("preset", ["preview", "placement"])
-def test_the_presets_say_that_the_shipped_atlas_is_of_another_protocol(run, preset):
-    result = run(f"+experiment={preset}", "seed=0", "budget=1KiB", "+panel=recall", "search=none")
-    assert result.code == 0, result.err
-    assert "nothing to compare with: the atlas was measured under protocol 1" in result.out
-    assert not Path("results/atlas").exists()
 
 
 def test_an_atlas_never_holds_two_protocols(published, tmp_path):
@@ -200,7 +238,7 @@ def test_a_run_is_refused_by_its_settings_and_measurements_whatever_its_labels_s
         (replace(record, problem={"train.steps": "400"}), "ran with train.steps=400"),
     ]:
         with pytest.raises(UsageError, match=message):
-            placement.peers_of(odd, atlas.read_atlas(published))
+            peers.with_peers(odd, atlas.read_atlas(published))
 
 
 def test_a_rerun_of_a_published_layer_is_ranked_beside_it_and_not_pooled(
@@ -214,13 +252,19 @@ def test_a_rerun_of_a_published_layer_is_ranked_beside_it_and_not_pooled(
         "default": 0.5,
     }
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if " high " in line]
-    assert [line[:3] for line in lines] == [["1", "high", "code=atlas"], ["→", "2", "high"]]
+    assert [line[:3] for line in lines[:2]] == [["1", "high", "code=atlas"], ["→", "2", "high"]]
 
 
 def test_cells_that_the_atlas_lacks_are_refused(published):
     record = replace(made(0.5, "a"), rows=flat(0.5, grid={"delay": [3], "interference": [0]}).rows)
     with pytest.raises(UsageError, match="cells that the atlas lacks"):
-        placement.peers_of(record, atlas.read_atlas(published))
+        peers.with_peers(record, atlas.read_atlas(published))
+
+
+def test_further_cells_that_rank_nothing_are_left_out(published):
+    record = made(0.5, "a")
+    longer = replace(record, rows=[*record.rows, record.rows[0] | {"delay": 999, "ranked": False}])
+    assert peers.with_peers(longer, atlas.read_atlas(published))[0].rows == record.rows
 
 
 def test_the_atlas_preset_has_every_layer_in_a_format_that_it_takes():
@@ -234,19 +278,16 @@ def test_the_atlas_preset_has_every_layer_in_a_format_that_it_takes():
     assert all(format in layer_class(name).card.formats for name, format in listed)
 
 
-def test_the_presets_for_one_layer_plan_the_atlass_own_jobs(planned):
+def test_the_preview_is_the_placement_without_its_search(planned):
     def settings(*arguments):
-        return [without(plan.config, ["atlas"]) for plan in planned(*arguments, "seed=1")]
+        return [without(job.config, ["search"]) for job in planned(*arguments, "layer=gla")]
 
-    jobs = settings("+experiment=atlas", "layer=gla")
-    for arguments, count in [
-        (["+experiment=placement", "layer=gla"], 4),
-        (["+experiment=preview", "layer=gla"], 1),
-        (["+experiment=placement", "+panel=recall_tokens", "layer=gla", "budget=16KiB"], 1),
-    ]:
-        own = settings(*arguments)
-        assert len(own) == count
-        assert all(job in jobs for job in own)
+    preview = settings("+experiment=preview")
+    assert preview == settings("+experiment=placement")
+    assert [(job["task"]["name"], job["seed"]) for job in preview if job["seed"] == 2] == [
+        (task, 2) for task in placement.PREVIEWED
+    ]
+    assert settings("+experiment=preview", "task=forgetting") == preview[::3]
 
 
 @pytest.fixture
@@ -263,46 +304,57 @@ def table_of(planned, tmp_path):
     return table
 
 
-def test_a_plug_ins_preview_and_placement_find_their_peers(planned, table_of, tmp_path):
-    published = atlas.read_atlas(table_of("-m +experiment=preview,placement layer=gla"))
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--plugin mine.py +experiment=preview layer=running_sum",
+        "--plugin mine.py +experiment=placement layer=running_sum budget=1KiB",
+        "--plugin mine.py layer=running_sum",
+        "+experiment=preview layer=attention budget=none",
+    ],
+)
+def test_todays_jobs_find_their_peers_in_the_shipped_atlas(planned, shipped, tmp_path, arguments):
     (tmp_path / "mine.py").write_text(plugin_source())
-    for preset in ("preview", "placement"):
-        mine = ("--plugin", "mine.py", f"+experiment={preset}", "layer=running_sum", "seed=0")
-        for plan in planned(*mine):
-            [panel] = build_panels(placement.peers_of(plan.record(), published))
-            assert atlas.is_preview(panel) == (preset == "preview")
-            peers = {(series.layer, series.budget) for series in panel.series}
-            assert peers == {("gla", plan.setup.budget)}
+    for job in planned(*arguments.split(), "seed=0"):
+        own, found = peers.with_peers(job.record(), shipped)
+        [panel] = build_panels([*found, own])
+        assert {series.budget for series in panel.series} == {job.setup.budget, None}
+        again = shlex.split(placement._search_command(own, Path("mine")))[2:]
+        assert any(
+            (other.setup.budget, other.record().problem) == (job.setup.budget, own.problem)
+            for other in planned(*again, "seed=0")
+        )
 
 
-def test_the_preview_covers_every_online_layer_that_takes_events():
-    [grid] = [g for g in OmegaConf.load(PRESET).hydra.sweeper.grids if g.get("search") == "none"]
-    cards = {name: layer_class(name).card for name in memarch.list_layers()}
-    comparable = {
-        n for n, card in cards.items() if card.update == "online" and "events" in card.formats
-    }
-    assert {name.strip() for name in grid.layer.split(",")} == comparable
+def test_every_layer_has_three_seeds_and_its_costs(shipped):
+    standings = [s for panel in build_panels(shipped) for s in leaderboard(panel)]
+    assert {s.series.layer for s in standings} == set(memarch.list_layers())
+    assert {standing.planned_seeds for standing in standings} == {3}
+    scored = [row for record in shipped for row in record.rows if row["status"] == "ok"]
+    assert all(row.keys() >= {*MAIN_COSTS, "read_bytes", "peak_bytes"} for row in scored)
 
 
-def test_every_layer_has_searched_scores_on_three_seeds(shipped):
-    panels = [panel for panel in build_panels(shipped) if not atlas.is_preview(panel)]
-    ranked = [s for panel in panels for s in leaderboard(panel) if s.recall]
-    assert {standing.series.layer for standing in ranked} == set(
-        memarch.list_layers()
-    ) - UNPUBLISHED
-    assert {standing.seeds for standing in ranked} == {3}
+@pytest.mark.slow
+def test_the_atlas_preset_plans_the_published_jobs(planned, shipped):
+    def identity(record):
+        cells = sorted(tuple(row[axis] for axis in sorted(record.axes)) for row in record.rows)
+        return *(record.columns[name] for name in atlas.JOB), *cells
+
+    jobs = {identity(job.record()) for job in planned("+experiment=atlas", "seed=0")}
+    assert jobs == {identity(record) for record in shipped if record.columns["seed"] == 0}
 
 
 def test_a_rows_columns_plan_its_job_again(planned, table_of):
     table = table_of(
-        "-m +experiment=preview,placement layer=gla budget=4KiB",
+        "+experiment=preview layer=gla",
+        "+experiment=preview +panel=state_tracking layer=kda layer.negative_eigenvalues=true",
         "+experiment=placement +panel=recall_tokens,corrections_tokens layer=gla budget=16KiB",
         "+experiment=placement +panel=table,edit,table_tokens layer=moe budget=128KiB",
     )
     with table.open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     kinds = {(r["task"], r["format"], r["update"], r["variant"]): r for r in rows}
-    assert len(kinds) == 8
+    assert len(kinds) == 9
     for row in kinds.values():
         [plan] = planned(*check_atlas.overrides(row))
         columns = {
@@ -326,17 +378,10 @@ def test_a_rerun_row_agrees_until_the_table_is_wrong(run, published, tmp_path, c
     assert capsys.readouterr().out.endswith("they differ\n")
 
 
-def test_a_row_of_another_protocol_is_not_rerun(capsys):
-    with pytest.raises(SystemExit):
-        check_atlas.main(["2"])
-    printed = capsys.readouterr()
-    assert "measured under protocol 1" in printed.err and not printed.out
-
-
 def test_the_findings_tables_are_the_shipped_atlass(shipped):
     page = (Path(__file__).parents[2] / "docs/findings.md").read_text("utf-8")
-    assert atlas_figures.cost_table(shipped) in page
-    assert atlas_figures.length_table(shipped) in page
+    for table in atlas_figures.tables(shipped):
+        assert table in page
 
 
 def test_the_gpu_preset_runs_at_a_tiny_size(run, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import memarch
-from benchmarks.validity import outer_product_recall
+from benchmarks.closed_form import outer_product_recall
 from memarch.errors import UsageError
 from memarch.results.leaderboard import leaderboard
 from memarch.results.panels import build_panels
