@@ -234,6 +234,34 @@ def test_the_readmes_headline_is_the_saved_scores():
     readme = " ".join((scores.SAVED.parents[2] / "README.md").read_text("utf-8").split())
     assert f"orders {share:.0%} of" in readme and f"interval {low:.0%} to {high:.0%}" in readme
     assert f"State size alone gets {size:.0%}" in readme
+    for found in report.by_kinship(scores.load(scores.SAVED)).values():
+        ours = [each.contest() for each in found]
+        assert f"{Bootstrap(ours, 2).share(ours).mean:.0%}" in readme
+
+
+def test_pairs_are_split_by_their_layers_families():
+    split = {
+        name: {
+            frozenset((contest.layers[a], contest.layers[b]))
+            for contest in (each.contest() for each in found)
+            for a, b in contest.pairs
+        }
+        for name, found in report.by_kinship(made_up(lambda job: 0.5)).items()
+    }
+    between, within = split.values()
+    assert {"gla", "retnet"} in within and {"gated_deltanet", "mamba2"} in between
+    assert not between & within and not any("attention" in pair for pair in between)
+
+
+def test_saving_some_scores_keeps_the_others(tmp_path, monkeypatch):
+    saved = made_up(lambda job: 0.5)
+    scores.save(saved, path := tmp_path / "agreement.csv")
+    new = {next(iter(saved)): scores.Score(0.25)}
+    monkeypatch.setattr(command, "SAVED", path)
+    monkeypatch.setattr(report, "sections", lambda found: [])
+    monkeypatch.setattr(scores, "collect", lambda directory: new)
+    run_command(monkeypatch, tmp_path, "--save")
+    assert scores.load(path) == saved | new != saved
 
 
 def test_a_model_that_lacks_a_seed_is_left_out_and_said_to_be():
@@ -247,7 +275,8 @@ def test_a_model_that_lacks_a_seed_is_left_out_and_said_to_be():
     ("arguments", "message"),
     [
         ([], "To get them"),
-        (["."], "To get them"),
+        (["."], "no results"),
+        (["stated"], "give a directory"),
         ([".", "gone"], "no part"),
         (["--save"], "needs"),
     ],

@@ -31,9 +31,11 @@ def main() -> None:
     )
     parser.add_argument("directory", type=Path, nargs="?")
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-    parser.add_argument("--save", action="store_true", help="replace the saved scores with DIR's")
+    parser.add_argument("--save", action="store_true", help="save DIR's scores, keeping the rest")
     parser.add_argument("--plan", action="store_true", help="print the tables and count the jobs")
     arguments = parser.parse_args()
+    if str(arguments.directory) in PARTS and not arguments.directory.exists():
+        parser.error(f"give a directory before {arguments.directory}")
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"no part is called {unknown.pop()}")
     if arguments.save and not arguments.directory:
@@ -43,20 +45,18 @@ def main() -> None:
         for name, predictions in {**PARTS, "both": PARTS["stated"] + PARTS["crossed"]}.items():
             print(f"{name}: {counted(jobs_for(predictions))}")
         return
+    saved = scores.load(SAVED) if SAVED.exists() else {}
     try:
         if jobs := jobs_for([p for part in arguments.parts for p in PARTS[part]]):
             print(counted(jobs), flush=True)
             scores.run(jobs, arguments.directory)
-        if arguments.directory:
-            found = scores.collect(arguments.directory)
-        else:
-            found = scores.load(SAVED) if SAVED.exists() else {}
+        found = scores.collect(arguments.directory) if arguments.directory else saved
     except UsageError as error:
-        parser.error(f"{error}. {ADVICE}")
+        parser.error(str(error))
     if not found:
         parser.exit(1, f"There are no scores in {arguments.directory or SAVED}. {ADVICE}\n")
     if arguments.save:
-        scores.save(found, SAVED)
+        scores.save(found := saved | found, SAVED)
     print(*report.sections(found), sep="\n\n")
 
 

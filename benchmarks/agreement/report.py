@@ -21,6 +21,7 @@ from benchmarks.agreement.design import (
 from benchmarks.agreement.published import Model, Table, tables
 from benchmarks.agreement.scores import Score, Scores
 from benchmarks.agreement.statistics import Array, Bootstrap, Contest, beats
+from memarch.layers.registry import layer_class
 from memarch.results.statistics import Estimate
 from memarch.units import format_bytes
 
@@ -32,10 +33,18 @@ SUBSETS: dict[str, Keep] = {
         model.layer != "attention" and not model.assumed and table.checked != "second-hand"
     ),
 }
+DELTA_RULES = {"comba", "deltanet", "gated_deltanet", "gated_deltanet2", "kda", "mom", "rwkv7"}
 NAIVE: dict[str, Callable[[Model], float]] = {
     "state size": lambda model: min(model.state, 1e15),  # infinity has no weighted mean
     "year": lambda model: model.year,
+    # Attention, then delta rules, then the rest. It was chosen after seeing the tables.
+    "hindsight": lambda model: 2 if model.layer == "attention" else model.layer in DELTA_RULES,
 }
+KINSHIP: dict[str, Callable[[str, str], bool]] = {
+    "between families": lambda a, b: _family(a) != _family(b),
+    "within a family": lambda a, b: _family(a) == _family(b),
+}
+"""Of the pairs without attention. This split too came after the results."""
 
 
 class Scored(NamedTuple):
@@ -43,13 +52,15 @@ class Scored(NamedTuple):
 
     table: Table
     ours: Array
+    counts: Callable[[str, str], bool] | None = None
 
     def contest(self, naive: Callable[[Model], float] | None = None) -> Contest:
         models = self.table.models
         predicted = np.tile(list(map(naive, models)), (len(SEEDS), 1)) if naive else self.ours
         layers, published = [m.layer for m in models], np.array([m.score for m in models])
         gap = CLEAR_GAP[self.table.measure]
-        return Contest(self.table.study, layers, published, gap, predicted)
+        whole = Contest(self.table.study, layers, published, gap, predicted)
+        return whole._replace(counts=self.counts) if self.counts else whole
 
 
 def seeds_of(scores: Scores, prediction: Prediction, job: Job) -> list[Score]:
@@ -74,6 +85,11 @@ def scored(scores: Scores, predictions: Sequence[Prediction], keep: Keep) -> lis
     return found
 
 
+def by_kinship(scores: Scores) -> dict[str, list[Scored]]:
+    found = scored(scores, HEADLINE, SUBSETS["without attention"])
+    return {name: [each._replace(counts=own) for each in found] for name, own in KINSHIP.items()}
+
+
 def summary(found: Sequence[Scored]) -> str:
     ours = [each.contest() for each in found]
     bootstrap, rows = Bootstrap(ours), {}
@@ -81,7 +97,7 @@ def summary(found: Sequence[Scored]) -> str:
     for name, contests in {"memarch": ours, **naive}.items():
         rows[name] = {
             "pairs ordered alike": _text(bootstrap.share(contests)),
-            "Spearman": _text(bootstrap.spearman(contests)),
+            "Spearman": "" if found[0].counts else _text(bootstrap.spearman(contests)),
             "our lead in pairs": "" if contests is ours else _text(bootstrap.lead(ours, contests)),
         }
     counts = (
@@ -127,31 +143,40 @@ def listing(table: Table, scores: Scores) -> str:
 
 def overview(scores: Scores) -> str:
     """In Markdown, for the findings."""
+    everything = SUBSETS["all models"]
     parts = {
-        "All": (HEADLINE, "all models"),
-        "Without attention": (HEADLINE, "without attention"),
-        **{f"{p.measure.capitalize()}, from `{p.task}`": ([p], "all models") for p in HEADLINE},
+        "All": scored(scores, HEADLINE, everything),
+        **{
+            f"{p.measure.capitalize()}, from `{p.task}`": scored(scores, [p], everything)
+            for p in HEADLINE
+        },
+        "Without attention": scored(scores, HEADLINE, SUBSETS["without attention"]),
+        **{f"… {name}": found for name, found in by_kinship(scores).items()},
     }
     lines = [
-        "| Tables | Pairs | Ordered alike | Spearman | Pairs by state size | By year |",
-        "|---" * 6 + "|",
+        "| | Pairs | Ordered alike | Spearman | Pairs by state size | By year | By hindsight |",
+        "|---" * 7 + "|",
     ]
-    for name, (predictions, subset) in parts.items():
-        found = scored(scores, predictions, SUBSETS[subset])
+    for name, found in parts.items():
         ours = [each.contest() for each in found]
         bootstrap = Bootstrap(ours)
         naive = (
             bootstrap.share([each.contest(guess) for each in found]) for guess in NAIVE.values()
         )
-        estimates = bootstrap.share(ours), bootstrap.spearman(ours), *naive
-        cells = ("{:.2f} [{:.2f}, {:.2f}]".format(*each) for each in estimates if each)
+        spearman = None if found[0].counts else bootstrap.spearman(ours)
+        estimates = bootstrap.share(ours), spearman, *naive
+        cells = ("{:.2f} [{:.2f}, {:.2f}]".format(*each) if each else "" for each in estimates)
         pairs = sum(len(contest.pairs) for contest in ours)
         lines.append(f"| {' | '.join([name, str(pairs), *cells])} |")
     return "\n".join(lines)
 
 
 def sections(scores: Scores) -> Iterator[str]:
-    yield f"Intervals are 95%, over layers, studies and seeds. The aim is {AIM:.0%} of pairs."
+    yield (
+        f"Intervals are 95%, over layers, studies and seeds. The aim is {AIM:.0%} of pairs, and a "
+        "tie counts half.\nHindsight puts attention first and delta rules second. That rule, and "
+        "the split by family, were chosen after seeing the results."
+    )
     for title, predictions in {
         "Headline": HEADLINE,
         **{str(p): [p] for p in STATED + CROSSED},
@@ -168,11 +193,18 @@ def sections(scores: Scores) -> Iterator[str]:
             if found and (kept := [each.table for each in found]) not in shown:
                 shown.append(kept)
                 yield f"{subset}: {summary(found)}"
-        if predictions is not HEADLINE and shown:
+        if predictions is HEADLINE:
+            for name, found in by_kinship(scores).items():
+                yield from [f"without attention, {name}: {summary(found)}"] if found else []
+        elif shown:
             wrong = list(misses(scored(scores, predictions, SUBSETS["all models"])))
             yield "\n".join([f"Pairs that we get wrong or tie: {len(wrong)}", *wrong])
     yield "== The tables, with our seeds (* did not learn, and scores chance) =="
     yield from (listing(table, scores) for table in tables())
+
+
+def _family(layer: str) -> str:
+    return layer_class(layer).card.family
 
 
 def _text(estimate: Estimate | None) -> str:

@@ -9,7 +9,7 @@ If every pair were right, every draw would be too. So the lower limit adds one w
 upper one right pair. For independent pairs that makes it Clopper and Pearson's interval.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -31,13 +31,16 @@ class Contest(NamedTuple):
     gap: float
     predicted: Array
     """`[seeds, models]`."""
+    counts: Callable[[str, str], bool] = lambda a, b: True
+    """Whether a pair of these layers is asked about."""
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
         """Those that are clearly separated, with the better model first."""
         order = np.argsort(-self.published).tolist()
         gaps = (self.published[:, None] - self.published).round(9)
-        return [(a, b) for a, b in combinations(order, 2) if gaps[a, b] >= self.gap]
+        clear = ((a, b) for a, b in combinations(order, 2) if gaps[a, b] >= self.gap)
+        return [(a, b) for a, b in clear if self.counts(self.layers[a], self.layers[b])]
 
 
 def beats(first: Array, second: Array) -> Array:
