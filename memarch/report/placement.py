@@ -12,7 +12,7 @@ from memarch.report.terminal import Printer
 from memarch.results import atlas
 from memarch.results.leaderboard import FLAGS, Boards, leaderboards
 from memarch.results.panels import Panel, Series, build_panels, grouped
-from memarch.results.peers import distances, with_peers
+from memarch.results.peers import among_published, distances
 from memarch.results.records import Record, read_records
 from memarch.results.scorecard import Column, Score, listed, rank_notes, scorecards
 from memarch.results.table import results_table, write_csv
@@ -32,19 +32,8 @@ def place(directory: Path) -> None:
     """Write DIR/atlas, and print where each layer of DIR stands."""
     from memarch.report import dashboard, figure, ranking
 
-    published = atlas.read_atlas(atlas.shipped())
-    own, peers, refusals = list[Record](), dict[str, Record](), dict[str, None]()
-    for record in read_records(directory):
-        try:
-            cut, found = with_peers(record, published)
-            own.append(cut)
-            # A narrower run in the same directory must not cut a wider one's peers.
-            peers |= {p.job_id: max(peers.get(p.job_id, p), p, key=_width) for p in found}
-        except UsageError as refusal:
-            refusals[f"{record.columns['layer']} is not placed: {refusal}"] = None
-    if not own:
-        raise UsageError("\n  ".join(refusals))
-    records, printer = [*peers.values(), *own], Printer()
+    own, peers, refusals = among_published(read_records(directory))
+    records, printer = [*peers, *own], Printer()
     boards = leaderboards(map(_naming_the_search, build_panels(records)))
     picked = sorted({s.label for panel in boards for s in panel.series if not _is_published(s)})
     folder = directory / "atlas"
@@ -82,10 +71,6 @@ def write_atlas(directory: Path) -> None:
     write_csv(results_table(records), directory / "results.csv")
     write_atomically(directory / "report.html", dashboard.render("atlas", records, boards))
     Printer().line(f"wrote {directory}: report.html and results.csv")
-
-
-def _width(record: Record) -> int:
-    return len(record.rows)
 
 
 def _is_published(series: Series) -> bool:

@@ -5,11 +5,31 @@ from dataclasses import replace
 from statistics import fmean
 
 from memarch.errors import UsageError
+from memarch.results import atlas
 from memarch.results.panels import Row
 from memarch.results.records import Record
 from memarch.results.scorecard import Column, Score
 from memarch.results.settings import TASK_CODE, Settings, changed, spell, without
 from memarch.units import format_bytes
+
+ADVICE = "docs/atlas.md lists what is published. To run anything else, give atlas=false."
+
+
+def among_published(records: Sequence[Record]) -> tuple[list[Record], list[Record], list[str]]:
+    """The records that have peers in the atlas, those peers, and why the others have none."""
+    published = atlas.read_atlas(atlas.shipped())
+    own, peers, refusals = list[Record](), dict[str, Record](), dict[str, None]()
+    for record in records:
+        try:
+            cut, found = with_peers(record, published)
+            own.append(cut)
+            # A narrower run in the same directory must not cut a wider one's peers.
+            peers |= {p.job_id: max(peers.get(p.job_id, p), p, key=_width) for p in found}
+        except UsageError as refusal:
+            refusals[f"{record.columns['layer']} is not placed: {refusal}"] = None
+    if not own:
+        raise UsageError("\n  ".join([*refusals, ADVICE]))
+    return own, [*peers.values()], [*refusals]
 
 
 def with_peers(record: Record, published: Sequence[Record]) -> tuple[Record, list[Record]]:
@@ -58,6 +78,10 @@ def distances(scores: Sequence[tuple[Column, Score]]) -> dict[str, float]:
     return dict(sorted(means.items(), key=lambda pair: pair[1]))
 
 
+def _width(record: Record) -> int:
+    return len(record.rows)
+
+
 def _curve(column: Column, score: Score) -> list[float]:
     sample = column.samples[score.series]
     return sample.accuracies(sample.rows).mean(0).tolist()
@@ -83,7 +107,7 @@ def _of_its_problem(record: Record, published: Sequence[Record]) -> list[Record]
 
     extra, lacking = min(map(differences, published), key=lambda pair: sum(map(len, pair)))
     if extra or lacking:
-        raise UsageError(f"it ran with {spell(extra)}, where the atlas has {spell(lacking)}")
+        raise UsageError(f"it has {spell(extra)}, where the atlas has {spell(lacking)}")
     return [peer for peer in published if not any(differences(peer))]
 
 

@@ -165,6 +165,10 @@ class Job(ABC):
         """Each record of the outline with its rows, and with the device that ran in `columns`."""
 
     @classmethod  # noqa: B027
+    def admit(cls, outlines: Mapping["Job", list[Record]]) -> None:
+        """Before any job begins: raise UsageError if `conclude` would refuse their results."""
+
+    @classmethod  # noqa: B027
     def conclude(cls, jobs: Mapping["Job", list[Record]]) -> None:
         """After the report is written: whatever else these jobs print or draw."""
 

@@ -55,6 +55,8 @@ def run_jobs(specs: Sequence[JobSpec], launcher: Launcher) -> Sweep:
     with launcher.ready_for(jobs):
         _rehearse([job for job in jobs if job.rehearsed], launcher)
         plans, broken = _plan(jobs, launcher)
+        for kind in {type(job) for job in jobs}:
+            kind.admit({plan.job: plan.outline for plan in plans if type(plan.job) is kind})
         missing = [plan for plan in plans if plan.job in broken or not plan.done]
         broken |= _check([plan.job for plan in missing if plan.job not in broken], launcher)
         if done := [plan for plan in plans if plan not in missing]:

@@ -164,8 +164,8 @@ def test_a_layer_that_did_not_learn_gets_no_rank_and_no_neighbours(published, tm
     [
         ({"task": "chain"}, "task is chain, and the atlas has recall"),
         ({"state_dtype": "bfloat16"}, "state_dtype is bfloat16"),
-        ({"variant": "train.steps=50"}, "with train.steps=50, where the atlas has train.steps=300"),
-        ({"variant": "model.d_model=128"}, "ran with model.d_model=128"),
+        ({"variant": "train.steps=50"}, "has train.steps=50, where the atlas has train.steps=300"),
+        ({"variant": "model.d_model=128"}, "it has model.d_model=128"),
         ({"budget_bytes": 2048}, "budget is 2KiB, and the atlas has 4KiB, 1KiB"),
         ({"protocol_version": 1}, "protocol_version is 1, and the atlas has 2"),
     ],
@@ -202,6 +202,18 @@ def test_a_job_that_cannot_be_placed_does_not_stop_the_others(published, tmp_pat
     assert "my_memory" not in set(pd.read_csv(out / "atlas/results.csv").layer)
 
 
+@pytest.mark.parametrize(
+    ("setting", "cause"), [("budget=2KiB", "its budget is 2KiB"), ("train.steps=7", "steps=7")]
+)
+def test_a_preview_that_cannot_be_placed_is_refused_before_it_trains(
+    tmp_path, capsys, setting, cause
+):
+    out = tmp_path / "mine"
+    preview = ["+experiment=preview", "+panel=forgetting", "seed=0", "hydra/launcher=basic"]
+    assert main(["run", *preview, setting, f"out={out}"]) == 2
+    assert cause in capsys.readouterr().err and not list(out.glob("jobs/*"))
+
+
 def test_an_atlas_never_holds_two_protocols(published, tmp_path):
     before = published.read_bytes()
     other = made(0.5, "new", protocol_version=99, task="chain")
@@ -235,7 +247,7 @@ def test_a_run_is_refused_by_its_settings_and_measurements_whatever_its_labels_s
     narrow = replace(record, rows=[row | {"state_dtype": "bfloat16"} for row in record.rows])
     for odd, message in [
         (narrow, "nothing in the atlas is comparable: its state_dtype is bfloat16"),
-        (replace(record, problem={"train.steps": "400"}), "ran with train.steps=400"),
+        (replace(record, problem={"train.steps": "400"}), "it has train.steps=400"),
     ]:
         with pytest.raises(UsageError, match=message):
             peers.with_peers(odd, atlas.read_atlas(published))

@@ -291,6 +291,13 @@ class LayerJob(Job):
             torch.cuda.empty_cache()
 
     @classmethod
+    def admit(cls, outlines: Mapping[Job, list[Record]]) -> None:
+        if records := [record for job, [record] in outlines.items() if job.settings.atlas]:
+            from memarch.results.peers import among_published
+
+            among_published(records)
+
+    @classmethod
     def conclude(cls, jobs: Mapping[Job, list[Record]]) -> None:
         for out in {job.out for job in jobs if job.settings.atlas}:
             from memarch.report.placement import place
