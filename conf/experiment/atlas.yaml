@@ -44,10 +44,13 @@ hydra:
       - +panel: state_tracking
         layer: deltanet,gated_deltanet,kda
         layer.negative_eigenvalues: true
+      - {+panel: state_tracking, layer: attention, budget: none}
       # The convolutions' histories alone take 1.5 KiB, and h2o needs 8 KiB for 8 facts.
       - +panel: recall_tokens
-        layer: gated_deltanet,h2o,layer_hybrid,ttt_e2e
+        layer: gated_deltanet,h2o,layer_hybrid
         budget: 16KiB
+      # With its default mini-batch, the pending tokens alone exceed the budget.
+      - {+panel: recall_tokens, layer: ttt_e2e, layer.mini_batch: 8, budget: 16KiB}
       - +panel: recall_tokens
         layer: amor,attention,gdwm
         budget: none
