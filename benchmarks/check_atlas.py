@@ -47,6 +47,9 @@ def main(arguments: list[str]) -> int:
     )
     found = round(again["accuracy"], atlas.DECIMALS) if again["status"] == "ok" else again["status"]
     verdict = "they agree" if agrees else "they differ"
+    if not agrees:
+        machine = atlas.machines(atlas.shipped())[int(row["machine"])]
+        print(f"The row is from {machine['hardware'].get('cpu')}, with {machine['versions']}.")
     print(f"published {row['accuracy'] or row['status']}, rerun {found}: {verdict}")
     return 0 if agrees else 1
 

@@ -44,49 +44,62 @@ def shipped() -> Path:
 
 def read_atlas(path: Path) -> list[Record]:
     """Without per-episode scores, so they can be ranked and drawn but not paired."""
-    about = {name: value for name, value in _about(path).items() if name != "elsewhere"}
-    table = pd.read_csv(path).convert_dtypes()
+    about, table = _about(path), _table(path).convert_dtypes()
     rows = [
         {name: value for name, value in row.items() if value is not None}
         for row in table.to_dict("records")
     ]
     jobs, recipes = grouped(rows, lambda row: tuple(row.get(name) for name in JOB)), _recipes(path)
     return [
-        _record(f"{CODE}-{n}", job, about | recipes[_recipe_name(job[0])])
+        _record(f"{CODE}-{n}", job, about, recipes[_recipe_name(job[0])])
         for n, job in enumerate(jobs.values())
     ]
 
 
 def update_atlas(path: Path, records: Sequence[Record]) -> None:
     """Add these jobs. Each replaces the rows of the same job, and all other rows stay."""
-    table = pd.DataFrame(result_rows(records)).reindex(columns=[*JOB_COLUMNS, *AXES, *ROW_COLUMNS])
+    table = pd.DataFrame(result_rows(records))
+    jobs, table = table.job_id, table.reindex(columns=[*JOB_COLUMNS, *AXES, *ROW_COLUMNS])
     table = table.round(dict.fromkeys(SCORES, DECIMALS))
     table[[*TIMES]] = table[[*TIMES]].map(lambda seconds: float(f"{seconds:.3g}"))
     _check_protocol(path, table)
-    about = {name: getattr(records[-1], name) for name in ("finished", *MACHINE)}
+    known = machines(path) if path.exists() else []
+    numbers = {record.job_id: _number(record, known) for record in records}
+    table["machine"] = jobs.map(numbers)
     recipes = _recipes(path) if path.exists() else {}
     for record in records:
         recipe = {"problem": record.problem, "method": without(record.method, ["layer"])}
         if recipes.setdefault(_recipe_name(record.columns), recipe) != recipe:
             _refuse(record.columns["layer"])
     if path.exists():
-        old, about = pd.read_csv(path), _about(path) | {"finished": about["finished"]}
-        _check_fits(table, old)
+        _check_fits(table, old := _table(path))
         kept = old[~_jobs(old).isin(_jobs(table))]
         table = pd.concat([part.astype(object) for part in (kept, table)])
     table = table.convert_dtypes().sort_values([*JOB, *AXES])
     write_atomically(path, table.to_csv(index=False, lineterminator="\n"))
-    for record in records:
-        machine = {name: getattr(record, name) for name in MACHINE}
-        entry = {"layer": record.columns["layer"], **machine}
-        if not machine.items() <= about.items() and entry not in about.get("elsewhere", []):
-            about.setdefault("elsewhere", []).append(entry)
+    about = {"finished": records[-1].finished, "machines": known}
     for name, content in (("about.json", about), ("settings.json", recipes)):
         write_atomically(path.with_name(name), json.dumps(content, indent=2) + "\n")
 
 
+def machines(path: Path) -> list[dict[str, Any]]:
+    """The hardware and versions that the column `machine` counts from 0."""
+    return _about(path)["machines"]
+
+
+def _table(path: Path) -> pd.DataFrame:
+    # In chunks, a column that is mostly empty would get several types.
+    return pd.read_csv(path, low_memory=False)
+
+
+def _number(record: Record, known: list[dict[str, Any]]) -> int:
+    """Its machine's place in the list, which gains it if it is new."""
+    if (machine := {name: getattr(record, name) for name in MACHINE}) not in known:
+        known.append(machine)
+    return known.index(machine)
+
+
 def _about(path: Path) -> dict[str, Any]:
-    """The machine of the first rows. `elsewhere` lists the layers with rows from another."""
     return json.loads(path.with_name("about.json").read_bytes())
 
 
@@ -107,7 +120,7 @@ def _check_protocol(path: Path, new: pd.DataFrame) -> None:
     versions = {*new.protocol_version}
     if len(versions) > 1:
         raise UsageError("these jobs ran under several protocols, and an atlas holds only one")
-    if path.exists() and (published := {*pd.read_csv(path).protocol_version}) != versions:
+    if path.exists() and (published := {*_table(path).protocol_version}) != versions:
         raise UsageError(
             f"these jobs ran under protocol {max(versions)}, and the atlas under protocol "
             f"{max(published)}; to start a new atlas, delete {path}"
@@ -131,7 +144,9 @@ def _jobs(table: pd.DataFrame) -> pd.Index:
     return pd.MultiIndex.from_frame(table[JOB].astype({"budget_bytes": float}).fillna(0))
 
 
-def _record(name: str, rows: list[dict[Any, Any]], about: dict[str, Any]) -> Record:
+def _record(
+    name: str, rows: list[dict[Any, Any]], about: dict[str, Any], recipe: dict[str, Any]
+) -> Record:
     blank = dict.fromkeys(TEXT, "") | {"extrapolated": False}
     settings = (word.partition("=") for word in rows[0]["variant"].split(" "))
     options = {key: value for key, _, value in settings if key.startswith("layer.")}
@@ -142,6 +157,9 @@ def _record(name: str, rows: list[dict[Any, Any]], about: dict[str, Any]) -> Rec
         config={},
         columns={column: rows[0].get(column) for column in JOB_COLUMNS},
         axes=[axis for axis in AXES if axis in rows[0]],
-        rows=[blank | row for row in rows],
-        **about | {"method": about["method"] | options},
+        rows=[blank | without(row, ["machine"]) for row in rows],
+        problem=recipe["problem"],
+        method=recipe["method"] | options,
+        finished=about["finished"],
+        **about["machines"][rows[0]["machine"]],
     )

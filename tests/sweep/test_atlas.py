@@ -1,8 +1,8 @@
 """The atlas's presets, and a user's layer among its results."""
 
 import csv
-import json
 import shlex
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -60,7 +60,8 @@ def published(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def shipped():
-    return atlas.read_atlas(atlas.shipped())
+    with warnings.catch_warnings(action="error"):  # every preview would print them
+        return atlas.read_atlas(atlas.shipped())
 
 
 def test_the_table_gives_back_the_leaderboard_and_a_rerun_replaces_only_its_rows(tmp_path):
@@ -90,9 +91,8 @@ def test_a_lesser_job_cannot_replace_published_rows(published):
 def test_rows_from_another_machine_do_not_relabel_the_rest(published):
     before = atlas.read_atlas(published)[0].hardware
     atlas.update_atlas(published, [replace(made(0.5, "new"), hardware={"cpu": "other"})])
-    about = json.loads(published.with_name("about.json").read_text("utf-8"))
-    assert about["hardware"] == atlas.read_atlas(published)[0].hardware == before
-    assert [(e["layer"], e["hardware"]) for e in about["elsewhere"]] == [("new", {"cpu": "other"})]
+    found = {r.columns["layer"]: r.hardware for r in atlas.read_atlas(published)}
+    assert found == {"new": {"cpu": "other"}, **dict.fromkeys(("low", "high", "huge"), before)}
 
 
 def test_a_layers_options_make_a_line_of_their_own(published):
@@ -343,7 +343,9 @@ def test_every_layer_has_three_seeds_and_its_costs(shipped):
     assert {s.series.layer for s in standings} == set(memarch.list_layers())
     assert {standing.planned_seeds for standing in standings} == {3}
     scored = [row for record in shipped for row in record.rows if row["status"] == "ok"]
-    assert all(row.keys() >= {*MAIN_COSTS, "read_bytes", "peak_bytes"} for row in scored)
+    for row in scored:
+        unwritten = {"write_flops"} if row["update"] == "offline" else set()  # training writes them
+        assert {*MAIN_COSTS, "read_bytes", "peak_bytes"} - row.keys() == unwritten
 
 
 @pytest.mark.slow
