@@ -24,6 +24,9 @@ LINE, LABELS, PLOT, MARGIN, ABOVE, BELOW = 0.145, 1.75, 2.7, 0.25, 0.6, 0.65
 COLUMNS = 3
 DOUBTS = {"still_improving", "seeds_disagree", "seeds_lost", "at_chance"}
 """Flags that say a result may understate or flatter the layer."""
+BOUNDS = {">": "or more", "<": "or less"}
+"""Beside a capacity that lies off the grid."""
+BESIDE: dict[str, Any] = {"textcoords": "offset points", "va": "center", "size": 6}
 Styles = dict[int | None, dict[str, Any]]
 
 
@@ -85,7 +88,7 @@ def _draw(
 ) -> None:
     scored = {series.budget for series in column.panel.series if series.scored}
     styles = {budget: style for budget, style in styles.items() if budget in scored}
-    crossed = False
+    crossed = bounded = False
     for line, (label, scores) in enumerate(layers.items()):
         if label in picked:
             axes.axhspan(line - 0.5, line + 0.5, color="#ffe9a8", linewidth=0)
@@ -101,6 +104,9 @@ def _draw(
                     axes.plot([low, high], [line] * 2, color=style["color"], lw=1, alpha=0.6)
                 face = "white" if DOUBTS.intersection(score.standing.flags) else style["color"]
                 axes.plot(mean, line, **style, markerfacecolor=face, markeredgewidth=0.8)
+                if bound := BOUNDS.get(score.text[0]):
+                    axes.annotate(bound, (mean, line), (4, 0), **BESIDE, color=style["color"])
+                    bounded = True
             elif (survivors := score.standing.survivors) and not column.by_capacity:
                 colour, crossed = styles[score.series.budget]["color"], True
                 axes.plot(survivors.mean, line, "x", color=colour, ms=3.6, mew=0.8)
@@ -111,7 +117,7 @@ def _draw(
     if column.by_capacity:
         held = [s.estimate.mean for own in layers.values() for s in own if s.estimate]
         axes.set_xscale("log", base=2)
-        axes.set_xlim(max(min(held), 1) / 1.5, 1.5 * max(*held, 1))
+        axes.set_xlim(max(min(held), 1) / 1.5, (3 if bounded else 1.5) * max(*held, 1))
         axes.xaxis.set_major_formatter("{x:g}")  # the house style does not typeset TeX
         measure = "capacity, in facts"
     else:

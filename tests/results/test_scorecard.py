@@ -102,7 +102,13 @@ def test_the_ranking_figure_shows_what_the_scorecard_ranks_by(monkeypatch):
     assert axes.xaxis.get_major_formatter()(32) == "32"
     assert [text.get_text() for text in axes.get_yticklabels()] == ["b", "a"]
     assert [line.get_xdata()[0] for line in axes.lines] == pytest.approx([40, 20], abs=0.1)
-    assert axes.get_xlabel().startswith("capacity")
+    assert axes.get_xlabel().startswith("capacity") and not axes.texts
+
+
+def test_the_ranking_figure_says_when_a_capacity_is_only_a_bound(monkeypatch):
+    monkeypatch.setattr(ranking, "encoded", lambda picture: picture)
+    (axes,) = ranking.render(boards_of(holding("a", [20]) + holding("b", [5000]))).axes
+    assert [(text.get_text(), text.xy[1]) for text in axes.texts] == [("or more", 0)]
 
 
 @pytest.mark.parametrize(("copies", "expected"), [(2, ["1?", "2?"]), (1, ["1-2?", "1-2?"])])
