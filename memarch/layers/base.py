@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 from memarch.errors import UsageError, require_at_least
 from memarch.layers.card import Card
 from memarch.layers.state import State, map_tensors
+
+WRITE_PIECE = 256
+"""Tokens that the default `write` scores at a time, since a plain `forward` is often quadratic."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,14 @@ class Memory(nn.Module):
 
     def write(self, x: Tensor, state: State | None, **context: Context) -> State:
         """The state that `forward` returns, when nothing needs its outputs. Override for speed."""
-        return self(x, state, **context)[1]
+        # Training streams are short, and a narrow state would be rounded again at each cut.
+        if torch.is_grad_enabled() or self.state_dtype.itemsize < 4:
+            return self(x, state, **context)[1]
+        for start in range(0, x.shape[1], WRITE_PIECE):
+            piece = itemgetter((slice(None), slice(start, start + WRITE_PIECE)))
+            own = {name: value.map(piece) for name, value in context.items()}
+            state = self(piece(x), state, **own)[1]
+        return state
 
     def consolidate(self, state: State, **context: Context) -> State:
         """Called once when the stream ends, before the state crosses to the queries."""

@@ -66,6 +66,10 @@ class HFMemory(Memory):
             return self._step(x, state, as_queries=True)[0]
         return super().read(x, state)
 
+    def write(self, x: Tensor, state: HFState | None) -> HFState:
+        """Some mixers take many tokens only in their first call, so theirs is not cut short."""
+        return self(x, state)[1] if self.single_steps else super().write(x, state)
+
     def _steps(self, x: Tensor, state: HFState) -> tuple[Tensor, HFState]:
         outputs = []
         for token in x.split(1, 1):

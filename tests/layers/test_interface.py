@@ -219,3 +219,25 @@ print("ran")
 """
     assert run_python("-c", script, interpret=False).strip() == "[]"
     assert run_python("-c", without, interpret=False).strip() == "ran"
+
+
+class Summing(memarch.Memory):
+    def forward(self, x, state=None, *, context):
+        self.lengths.append(x.shape[1])
+        return x, (x * context.token_ids).sum(1) + (0 if state is None else state)
+
+
+@pytest.mark.parametrize(
+    ("training", "state_dtype", "lengths"),
+    [
+        (False, torch.float32, [256, 256, 88]),
+        (True, torch.float32, [600]),
+        (False, torch.bfloat16, [600]),
+    ],
+)
+def test_the_default_write_scores_a_long_stream_in_pieces(training, state_dtype, lengths):
+    layer, x = Summing(4, 4), torch.arange(2400.0).view(1, 600, 4) % 7
+    layer.lengths, layer.state_dtype, ids = [], state_dtype, torch.arange(600).view(1, 600, 1)
+    with torch.set_grad_enabled(training):
+        state = layer.write(x, None, context=memarch.Context(ids, nn.Identity()))
+    assert torch.equal(state, (x * ids).sum(1)) and layer.lengths == lengths
