@@ -6,5 +6,6 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
+      layer: ???
       seed: 0,1,2
       +panel: forgetting,recall,real_text

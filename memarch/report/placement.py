@@ -20,12 +20,15 @@ from memarch.tasks.scale import USUAL_BUDGET
 from memarch.units import format_bytes
 
 LEADERS, NEIGHBOURS, NEAREST = 3, 2, 3
+CEILING = "attention"
 PREVIEWED = ("forgetting", "recall", "real_text")
 SEARCHED = (
     "The atlas's layers all have the task's rate, so a small lead that only the search brings "
     "may be tuning."
 )
 UNSEARCHED = "Like the atlas's layers, yours had no search. To try other rates, and its shapes:"
+Place = tuple[Column, Score]
+"""One of the user's layers, on one task."""
 
 
 def place(directory: Path) -> None:
@@ -36,13 +39,15 @@ def place(directory: Path) -> None:
     records, printer = [*peers, *own], Printer()
     boards = leaderboards(map(_naming_the_search, build_panels(records)))
     picked = sorted({s.label for panel in boards for s in panel.series if not _is_published(s)})
+    places = _places(boards)
+    landmarks = [label for label in _landmarks(places) if label not in picked]
     folder = directory / "atlas"
     write_csv(results_table(records), folder / "results.csv")
     write_atomically(folder / "ranking.png", ranking.render(boards, picked))
-    write_atomically(folder / "recall.png", figure.render(boards, picked)["png"])
+    write_atomically(folder / "recall.png", figure.render(boards, [*picked, *landmarks])["png"])
     write_atomically(folder / "report.html", dashboard.render("atlas", records, boards, picked))
 
-    _print_places(printer, boards)
+    _print_places(printer, places)
     printer.line()
     for refusal_text in refusals:
         printer.line(refusal_text, "yellow")
@@ -101,22 +106,38 @@ def _search_command(record: Record, directory: Path) -> str:
     )
 
 
-def _print_places(printer: Printer, boards: Boards) -> None:
-    places = [
+def _places(boards: Boards) -> list[Place]:
+    return [
         (column, score)
         for card in scorecards(boards)
         for column in card.columns
         for score in column.scores
         if score.series.budget == column.budget and not _is_published(score.series)
     ]
+
+
+def _by_layer(places: Sequence[Place]) -> list[list[Place]]:
+    return [*grouped(places, lambda place: (place[1].series.label, place[0].budget)).values()]
+
+
+def _landmarks(places: Sequence[Place]) -> list[str]:
+    """The curves worth naming beside the user's: the nearest, each task's leader, the ceiling."""
+    nearest = (label for own in _by_layer(places) for label in [*distances(own)][:NEAREST])
+    leaders = (score.series.label for column, _ in places for score in column.ranked[:1])
+    return [*dict.fromkeys([*nearest, *leaders, CEILING])]
+
+
+def _print_places(printer: Printer, places: Sequence[Place]) -> None:
     columns, raised = [*dict.fromkeys(column for column, _ in places)], set[str]()
     for column in columns:
         raised |= _print_neighbours(printer, column)
     printer.line()
     marks = [f"{mark}: {text}" for flag, (mark, text) in FLAGS.items() if flag in raised]
+    if raised & {"still_improving", "wider_than_backbone"}:
+        marks.append("a run with other training settings cannot be placed, and needs atlas=false")
     for note in ["[low, high] is a 95% interval over seeds", *rank_notes(columns), *marks]:
         printer.line(note, "dim")
-    for own in grouped(places, lambda place: (place[1].series.label, place[0].budget)).values():
+    for own in _by_layer(places):
         _print_scorecard(printer, own)
 
 
@@ -124,11 +145,12 @@ def _print_neighbours(printer: Printer, column: Column) -> set[str]:
     """The leaders, and the layers on either side of the user's. Returns the flags that it shows."""
     scores = [score for score in column.scores if score.series.budget == column.budget]
     own = [n for n, score in enumerate(scores) if not _is_published(score.series)]
+    ceiling = [s for s in column.scores if s.series.label == CEILING and s not in scores]
     shown = {
         n: score
         for n, score in enumerate(scores)
         if n < LEADERS or min(abs(n - place) for place in own) <= NEIGHBOURS
-    }
+    } | dict(enumerate(ceiling, len(scores)))
     names = ["layer", "used", "params", "capacity" if column.by_capacity else "recall", "flags"]
     printer.line()
     printer.line(f"{column.panel.title}; {format_bytes(column.budget)}", "bold")
@@ -140,7 +162,7 @@ def _print_neighbours(printer: Printer, column: Column) -> set[str]:
     return {flag for score in shown.values() for flag in score.standing.flags}
 
 
-def _print_scorecard(printer: Printer, places: Sequence[tuple[Column, Score]]) -> None:
+def _print_scorecard(printer: Printer, places: Sequence[Place]) -> None:
     series = places[0][1].series
     printer.line()
     printer.line(f"{series.label}, at {format_bytes(series.budget)}", "bold")
@@ -148,11 +170,12 @@ def _print_scorecard(printer: Printer, places: Sequence[tuple[Column, Score]]) -
         [
             column.panel.key.task,
             score.text + " facts" * (column.by_capacity and bool(score.estimate)),
+            score.standing.entries()["seeds"].text,
             f"{score.place} of {len(column.ranked)}" if score.rank else "not ranked",
             listed([other.series.label for other in column.ties(score)]),
         ]
         for column, score in places
     ]
-    printer.table(["task", "score", "rank", "ties with"], [rows])
+    printer.table(["task", "score", "seeds", "rank", "ties with"], [rows])
     if nearest := [f"{label} ({gap:.3f})" for label, gap in distances(places).items()]:
         printer.line(f"Nearest, by the mean gap between recall curves: {listed(nearest[:NEAREST])}")

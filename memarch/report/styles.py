@@ -63,8 +63,9 @@ def usual_styles(boards: Boards, picked: Sequence[str] = ()) -> dict[Panel, Styl
     everyone = sorted({label for panel in best if not panel.other_grid for label in best[panel]})
     styles: dict[Panel, Styles] = {}
     for panel, own in best.items():
-        order = everyone if len(everyone) <= len(PALETTE) else own
-        lit = {label: PALETTE[order.index(label)] for label in own}
+        # If there are not, the picked ones still do.
+        order = everyone if len(everyone) <= len(PALETTE) else [*dict.fromkeys([*picked, *own])]
+        lit = {label: style for label, style in zip(order, PALETTE, strict=False) if label in own}
         styles[panel] = lit | {s.label: PALE for s in panel.series if s.label not in lit}
     return styles
 

@@ -8,7 +8,7 @@ from memarch.errors import UsageError
 from memarch.results import atlas
 from memarch.results.panels import Row
 from memarch.results.records import Record
-from memarch.results.scorecard import Column, Score
+from memarch.results.scorecard import Column, Score, listed
 from memarch.results.settings import TASK_CODE, Settings, changed, spell, without
 from memarch.units import format_bytes
 
@@ -26,7 +26,8 @@ def among_published(records: Sequence[Record]) -> tuple[list[Record], list[Recor
             # A narrower run in the same directory must not cut a wider one's peers.
             peers |= {p.job_id: max(peers.get(p.job_id, p), p, key=_width) for p in found}
         except UsageError as refusal:
-            refusals[f"{record.columns['layer']} is not placed: {refusal}"] = None
+            layer, task = record.columns["layer"], record.columns["task"]
+            refusals[f"{layer} is not placed on {task}: {refusal}"] = None
     if not own:
         raise UsageError("\n  ".join([*refusals, ADVICE]))
     return own, [*peers.values()], [*refusals]
@@ -38,7 +39,8 @@ def with_peers(record: Record, published: Sequence[Record]) -> tuple[Record, lis
     budget = record.columns["budget_bytes"]
     budgets = dict.fromkeys(peer.columns["budget_bytes"] for peer in published)
     if budget not in budgets:
-        known = ", ".join(map(format_bytes, budgets))
+        sizes = [format_bytes(size) for size in sorted(filter(None, budgets))]
+        known = listed(sizes + ["budget=none"] * (None in budgets))
         raise UsageError(f"its budget is {format_bytes(budget)}, and the atlas has {known}")
 
     def cell(row: Row) -> tuple[object, ...]:

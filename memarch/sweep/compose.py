@@ -19,7 +19,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -78,7 +78,8 @@ class Composer:
             sweeper = config.hydra.sweeper
             if (sweeps := config.hydra.mode == RunMode.MULTIRUN) and not sweeper:
                 sweeper = {}
-            grids = [{**(sweeper.get("params") or {}), **g} for g in sweeper.get("grids") or [{}]]
+            shared: Any = OmegaConf.to_container(sweeper.get("params") or DictConfig({}))
+            grids = [{**shared, **grid} for grid in sweeper.get("grids") or [{}]]
             sweeps |= config.hydra.mode is None and any(grids)
             for override in overrides:
                 if len(override.values) > 1 and not (
@@ -89,6 +90,8 @@ class Composer:
                         "or write a list as [a,b]"
                     )
             for grid in grids if sweeps or multirun else [{}]:
+                if needed := [k for k, v in grid.items() if v == MISSING and k not in chosen]:
+                    raise UsageError(f"this preset needs {needed[0]}=NAME")
                 own = {o.key: o for o in self.parse(f"{k}={v}" for k, v in grid.items())} | chosen
                 for combination in itertools.product(*(o.each() for o in own.values())):
                     specs.append(self.spec(self.config(combination, with_hydra=False)))

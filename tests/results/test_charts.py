@@ -162,3 +162,12 @@ def test_a_chosen_layer_keeps_its_style_and_a_pale_one_gets_its_own():
     ]
     chosen = chosen_styles(["l00", "l13", "l04", "l01"], usual)
     assert list(chosen.values()) == [PALETTE[1], usual["l13"], usual["l04"], PALETTE[2]]
+
+
+def test_a_picked_layer_has_one_style_in_every_panel_however_many_layers_there_are():
+    names = {"first": "abcdefghijkl", "second": "opqrstuvwxyz"}
+    records = [flat(0.5, name, task=task) for task in names for name in [*names[task], "mine"]]
+    styles = usual_styles(boards_of(records), ["mine"]).values()
+    assert [[n for n, style in own.items() if style == PALETTE[0]] for own in styles] == [
+        ["mine"]
+    ] * 2

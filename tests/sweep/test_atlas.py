@@ -1,6 +1,7 @@
 """The atlas's presets, and a user's layer among its results."""
 
 import csv
+import re
 import shlex
 import warnings
 from dataclasses import replace
@@ -145,8 +146,8 @@ def test_the_scorecard_has_each_tasks_rank_and_ties_and_the_nearest_curves(
     placement.place(stored(tmp_path / "mine", own))
     card = capsys.readouterr().out.partition("mine, at 4KiB\n")[2].splitlines()
     assert [" ".join(line.split()) for line in card[1:4]] == [
-        "forgetting 0.500 [0.475, 0.525] 3-5 of 6 twin and noisy",
-        "real_text 0.300 [0.275, 0.325] 2 of 5",
+        "forgetting 0.500 [0.475, 0.525] 3 3-5 of 6 twin and noisy",
+        "real_text 0.300 [0.275, 0.325] 3 2 of 5",
         "Nearest, by the mean gap between recall curves: "
         "near (0.035), noisy (0.125) and last (0.325)",
     ]
@@ -156,7 +157,7 @@ def test_the_scorecard_has_each_tasks_rank_and_ties_and_the_nearest_curves(
 def test_a_layer_that_did_not_learn_gets_no_rank_and_no_neighbours(published, tmp_path, capsys):
     placement.place(stored(tmp_path / "mine", [made("failed_to_learn", "mine")]))
     printed = capsys.readouterr().out
-    assert "failed_to_learn  not ranked" in printed and "Nearest" not in printed
+    assert re.search("failed_to_learn .* not ranked", printed) and "Nearest" not in printed
 
 
 @pytest.mark.parametrize(
@@ -166,7 +167,7 @@ def test_a_layer_that_did_not_learn_gets_no_rank_and_no_neighbours(published, tm
         ({"state_dtype": "bfloat16"}, "state_dtype is bfloat16"),
         ({"variant": "train.steps=50"}, "has train.steps=50, where the atlas has train.steps=300"),
         ({"variant": "model.d_model=128"}, "it has model.d_model=128"),
-        ({"budget_bytes": 2048}, "budget is 2KiB, and the atlas has 4KiB, 1KiB"),
+        ({"budget_bytes": 2048}, "not placed on recall: its budget is 2KiB, .* has 1KiB and 4KiB"),
         ({"protocol_version": 1}, "protocol_version is 1, and the atlas has 2"),
     ],
 )
@@ -198,19 +199,24 @@ def test_the_table_keeps_the_lengths_of_state_tracking(tmp_path):
 def test_a_job_that_cannot_be_placed_does_not_stop_the_others(published, tmp_path, capsys):
     records = [made(0.5, "my_memory", protocol_version=99), made(0.5, "comparable")]
     placement.place(out := stored(tmp_path / "mine", records))
-    assert "my_memory is not placed" in capsys.readouterr().out
+    assert "my_memory is not placed on recall" in capsys.readouterr().out
     assert "my_memory" not in set(pd.read_csv(out / "atlas/results.csv").layer)
 
 
 @pytest.mark.parametrize(
-    ("setting", "cause"), [("budget=2KiB", "its budget is 2KiB"), ("train.steps=7", "steps=7")]
+    ("setting", "cause"),
+    [
+        ("layer=gla budget=2KiB", "its budget is 2KiB"),
+        ("layer=gla train.steps=7", "steps=7"),
+        ("", "layer=NAME"),
+    ],
 )
 def test_a_preview_that_cannot_be_placed_is_refused_before_it_trains(
     tmp_path, capsys, setting, cause
 ):
     out = tmp_path / "mine"
     preview = ["+experiment=preview", "+panel=forgetting", "seed=0", "hydra/launcher=basic"]
-    assert main(["run", *preview, setting, f"out={out}"]) == 2
+    assert main(["run", *preview, *setting.split(), f"out={out}"]) == 2
     assert cause in capsys.readouterr().err and not list(out.glob("jobs/*"))
 
 
@@ -404,3 +410,10 @@ def test_the_gpu_preset_runs_at_a_tiny_size(run, tmp_path):
     result = run("+experiment=atlas_gpu", *tiny, "out=gpu")
     assert result.code == 0, result.err
     assert set(memarch.load_results(tmp_path / "gpu").status) == {"ok"}
+
+
+def test_a_preview_names_the_jobs_that_it_cannot_place_before_it_trains(planned, capsys):
+    arguments = "+experiment=preview +panel=forgetting layer=gla seed=0 budget=2KiB,4KiB"
+    jobs = planned(*arguments.split())
+    type(jobs[0]).admit({job: [job.record()] for job in jobs})
+    assert "gla is not placed on forgetting: its budget is 2KiB" in capsys.readouterr().err

@@ -202,7 +202,8 @@ def test_hydras_own_sweeper_works_too(run):
     ],
 )
 def test_every_preset_resolves(preset, planned):
-    jobs = planned(f"+experiment={preset}", "seed=0")
+    layer = ["layer=gla"] if preset in ("preview", "placement") else []
+    jobs = planned(f"+experiment={preset}", "seed=0", *layer)
     assert len(jobs) > (preset != "conversion")  # it sweeps only seeds
     assert not any(job.setup.why_not_applicable() for job in jobs)
 
@@ -254,7 +255,7 @@ def test_a_preset_with_swept_values_is_a_sweep_without_saying_so(planned):
     preset = save_experiment("conf", b"hydra:\n  sweeper:\n    params:\n      seed: 0,1,2\n")
     assert [job.setup.seed for job in planned(*preset)] == [0, 1, 2]
     assert len(planned(*preset, "hydra.mode=RUN")) == 1
-    alike = ("atlas=false", "+panel=recall")
+    alike = ("atlas=false", "+panel=recall", "layer=gla")
     assert len(planned("-m", *preset[:2], "+experiment=mine,preview", *alike)) == 3
 
 

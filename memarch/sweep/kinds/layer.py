@@ -1,5 +1,6 @@
 """`memarch run`: train one layer at one budget and seed, and score it on a grid."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -188,10 +189,9 @@ class LayerJob(Job):
     @property
     def changes(self) -> Settings:
         problem, method = problem_and_method(self.kind, self.config)
-        own = {"task": self.settings.task["name"], "format": self.settings.format}
-        return changed(
-            problem | method | own, self.defaults | {"format": self.setup.task.formats[0]}
-        )
+        usual = self.defaults | {"format": self.setup.task.formats[0]}
+        own = changed(problem | method | {"format": self.settings.format}, usual)
+        return own | {"task": self.settings.task["name"]}
 
     def workers(self, per_gpu: int = 1) -> int:
         return machine.worker_count(self.settings.device, self.settings.threads, per_gpu)
@@ -295,7 +295,8 @@ class LayerJob(Job):
         if records := [record for job, [record] in outlines.items() if job.settings.atlas]:
             from memarch.results.peers import among_published
 
-            among_published(records)
+            for refusal in among_published(records)[2]:
+                print(refusal, file=sys.stderr)
 
     @classmethod
     def conclude(cls, jobs: Mapping[Job, list[Record]]) -> None:
