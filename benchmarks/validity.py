@@ -5,6 +5,7 @@ python -m benchmarks.validity DIR PART...   runs those parts into DIR, resuming,
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -18,7 +19,7 @@ FAMILIES = ["sliding_window", "gated_deltanet", "ttt_linear", "gla", "mamba2", "
 
 
 def outsiders(out: Path) -> pd.DataFrame:
-    sweeps = [
+    sweeps: list[tuple[list[str], dict[str, Any]]] = [
         (["plain_memory", "field_delta"], OUTSIDE),
         (["plain_memory"], OUTSIDE | {"layer.tied": True}),
         (["gated_deltanet"], NO_DELAY | {"layer.size": 27}),

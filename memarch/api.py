@@ -16,10 +16,10 @@ from memarch.units import parse_budget
 
 # Hydra, pandas and matplotlib are imported late, so that a layer's own file imports quickly.
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from pandas import DataFrame
 
     from memarch.model.backbone import Backbone
+    from memarch.report.figure import StyledFigure
     from memarch.results.table import Results
 
 Layer = str | type[Memory]
@@ -138,7 +138,7 @@ def plot(
     width: str | float | None = None,
     font: str | None = None,
     out: Directory | Sequence[Directory] = (),
-) -> "Figure":
+) -> "StyledFigure":
     """Recall against each `x`: an axis, "budget" or "layer". By default, against all that vary.
 
     `where` holds the others, as in {"delay": 64, "budget": ["1KiB", "4KiB"]}. `labels` renames

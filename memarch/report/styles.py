@@ -83,7 +83,8 @@ def best_first(panel: Panel, standings: list[Standing], picked: Sequence[str] = 
     Beside budgets, one layer with none shows the ceiling, and more would only hide each other.
     """
     budget = held_budget(panel)
-    ceiling = next((s.series for s in standings if s.recall and not s.series.budget), None)
+    unbounded = (s.series for s in standings if s.recall and not s.series.budget)
+    ceiling = min(unbounded, key=lambda series: series.label not in picked, default=None)
 
     def merit(standing: Standing) -> tuple[bool, bool, float]:
         series, recall = standing.series, standing.recall
