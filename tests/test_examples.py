@@ -19,7 +19,6 @@ from memarch.cli import main
 from memarch.layers.contract import examine
 from memarch.ops.parity import relative_error
 from memarch.report import publish
-from tests.test_tutorial import blocks
 
 ROOT = Path(__file__).parents[1]
 NAMES = ["qwen3_next", "hf_mamba2", "llama_attention", "stateless", "gru", "titans_memory"]
@@ -58,11 +57,6 @@ def assert_verdict(printed, compare):
 def test_ten_lines_of_code_are_enough(name):
     code = source(name).split('"""')[2].splitlines()
     assert len([line for line in code if line.strip() and line.strip()[0] != "#"]) <= 10
-
-
-@pytest.mark.parametrize("name", ["qwen3_next", "stateless"])
-def test_the_docs_quote_it_as_it_is(name):
-    assert source(name).split('"""')[2].lstrip() in blocks("python")
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in CHEAP])

@@ -64,8 +64,9 @@ def usual_styles(boards: Boards, picked: Sequence[str] = ()) -> dict[Panel, Styl
     styles: dict[Panel, Styles] = {}
     for panel, own in best.items():
         # If there are not, the picked ones still do.
-        order = everyone if len(everyone) <= len(PALETTE) else [*dict.fromkeys([*picked, *own])]
-        lit = {label: style for label, style in zip(order, PALETTE, strict=False) if label in own}
+        first = [label for label in picked if label in own]
+        order = everyone if len(everyone) <= len(PALETTE) else [*dict.fromkeys([*first, *own])]
+        lit = {label: PALETTE[order.index(label)] for label in own}
         styles[panel] = lit | {s.label: PALE for s in panel.series if s.label not in lit}
     return styles
 

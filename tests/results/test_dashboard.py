@@ -104,6 +104,7 @@ def show(opened):
 
     def show(problem=None, width=1400, **address):
         page.set_viewport_size({"width": width, "height": 900})
+        page.mouse.move(0, 0)  # or an earlier test may have left a tooltip open
         address |= {"problem": PANELS[problem].title} if problem else {}
         go = (
             "hash => { history.replaceState(null, '', `#${hash}`); openAddress(); scrollTo(0, 0); }"
