@@ -38,6 +38,7 @@ def few_samples(monkeypatch):
     monkeypatch.setattr(measure, "SAMPLING_SECONDS", 0)
 
 
+@pytest.mark.slow
 def test_a_bare_checkout_runs_and_names_what_is_missing(tmp_path):
     absent = ["numpy", "numba", "fla", "transformers", "matplotlib", "hydra"]
     absent += ["pandas", "psutil", "safetensors", "scipy"]

@@ -34,10 +34,8 @@ def python(directory, *arguments):
     )
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [pytest.param(SMALLER, id="small"), pytest.param([], id="full", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", [SMALLER, []], ids=["small", "full"])
 def test_from_an_empty_file_to_a_verdict(tmp_path, overrides):
     (tmp_path / "my_layer.py").write_text(blocks("python")[0], encoding="utf-8")
     printed = {}

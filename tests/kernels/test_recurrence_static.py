@@ -16,6 +16,7 @@ def traced(shape):
     return row
 
 
+@pytest.mark.slow
 def test_the_gated_delta_rule_meets_its_targets():
     row = traced("delta rule, scalar decay, B=8 T=4096 H=16 d_k=128 d_v=128, bfloat16")
     assert 0 < row["forward_launches"] <= 2

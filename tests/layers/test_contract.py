@@ -122,6 +122,7 @@ def test_backends_agree(name, shape, monkeypatch):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_triton_agrees(name, device, monkeypatch):  # noqa: F811
     if "triton" not in kernels_called(small(name), monkeypatch):
         pytest.skip("the layer has no Triton path")

@@ -36,7 +36,8 @@ def cell(source, **namespace):
     return namespace
 
 
-@pytest.mark.parametrize("size", ["small", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["small", "full"])
 def test_the_example_notebook_runs(tmp_path, size):
     nbformat, nbclient = map(pytest.importorskip, ("nbformat", "nbclient"))
     book = nbformat.read(ROOT / "examples/new_layer.ipynb", 4)

@@ -318,6 +318,7 @@ def test_a_worker_that_is_killed_takes_no_other_job_with_it(tmp_path, workers):
     assert "killed" in table.reason["dies"]
 
 
+@pytest.mark.slow
 def test_a_plugin_that_exits_crashes_or_hangs_in_a_check_fails_alone(tmp_path):
     faults = {"Exits": "os._exit(0)", "Quits": "sys.exit(0)", "Hangs": "time.sleep(999)"}
     # The probe has a batch of two, and the contract's check has others.
@@ -333,6 +334,7 @@ def test_a_plugin_that_exits_crashes_or_hangs_in_a_check_fails_alone(tmp_path):
     assert all(cause in table.reason[layer] for layer, cause in causes.items())
 
 
+@pytest.mark.slow
 def test_two_sweeps_share_a_directory(tmp_path):
     sweeps = [
         subprocess.Popen(
@@ -345,6 +347,7 @@ def test_two_sweeps_share_a_directory(tmp_path):
     assert len((tmp_path / "results/results.csv").read_text().splitlines()) == 5
 
 
+@pytest.mark.slow
 def test_submitit_runs_plugins_in_local_mode_and_records_a_lost_job(tmp_path):
     pytest.importorskip("submitit")
     (tmp_path / "mine.py").write_text(DYING + plugin_source())
