@@ -62,7 +62,8 @@ def update_atlas(path: Path, records: Sequence[Record]) -> None:
     jobs, table = table.job_id, table.reindex(columns=[*JOB_COLUMNS, *AXES, *ROW_COLUMNS])
     table = table.round(dict.fromkeys(SCORES, DECIMALS))
     table[[*TIMES]] = table[[*TIMES]].map(lambda seconds: float(f"{seconds:.3g}"))
-    _check_protocol(path, table)
+    old = _table(path) if path.exists() else None
+    _check_protocol(path, table, old)
     known = machines(path) if path.exists() else []
     numbers = {record.job_id: _number(record, known) for record in records}
     table["machine"] = jobs.map(numbers)
@@ -71,8 +72,8 @@ def update_atlas(path: Path, records: Sequence[Record]) -> None:
         recipe = {"problem": record.problem, "method": without(record.method, ["layer"])}
         if recipes.setdefault(_recipe_name(record.columns), recipe) != recipe:
             _refuse(record.columns["layer"])
-    if path.exists():
-        _check_fits(table, old := _table(path))
+    if old is not None:
+        _check_fits(table, old)
         kept = old[~_jobs(old).isin(_jobs(table))]
         table = pd.concat([part.astype(object) for part in (kept, table)])
     table = table.convert_dtypes().sort_values([*JOB, *AXES])
@@ -116,11 +117,11 @@ def _refuse(layer: str) -> NoReturn:
     raise UsageError(f"{layer} ran with other settings or cells than its panel in the atlas")
 
 
-def _check_protocol(path: Path, new: pd.DataFrame) -> None:
+def _check_protocol(path: Path, new: pd.DataFrame, old: pd.DataFrame | None) -> None:
     versions = {*new.protocol_version}
     if len(versions) > 1:
         raise UsageError("these jobs ran under several protocols, and an atlas holds only one")
-    if path.exists() and (published := {*_table(path).protocol_version}) != versions:
+    if old is not None and (published := {*old.protocol_version}) != versions:
         raise UsageError(
             f"these jobs ran under protocol {max(versions)}, and the atlas under protocol "
             f"{max(published)}; to start a new atlas, delete {path}"

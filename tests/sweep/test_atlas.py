@@ -1,7 +1,6 @@
 """The atlas's presets, and a user's layer among its results."""
 
 import csv
-import re
 import shlex
 import warnings
 from dataclasses import replace
@@ -157,7 +156,7 @@ def test_the_scorecard_has_each_tasks_rank_and_ties_and_the_nearest_curves(
 def test_a_layer_that_did_not_learn_gets_no_rank_and_no_neighbours(published, tmp_path, capsys):
     placement.place(stored(tmp_path / "mine", [made("failed_to_learn", "mine")]))
     printed = capsys.readouterr().out
-    assert re.search("failed_to_learn .* not ranked", printed) and "Nearest" not in printed
+    assert "failed_to_learn    0/1  not ranked" in printed and "Nearest" not in printed
 
 
 @pytest.mark.parametrize(
@@ -167,7 +166,7 @@ def test_a_layer_that_did_not_learn_gets_no_rank_and_no_neighbours(published, tm
         ({"state_dtype": "bfloat16"}, "state_dtype is bfloat16"),
         ({"variant": "train.steps=50"}, "has train.steps=50, where the atlas has train.steps=300"),
         ({"variant": "model.d_model=128"}, "it has model.d_model=128"),
-        ({"budget_bytes": 2048}, "not placed on recall: its budget is 2KiB, .* has 1KiB and 4KiB"),
+        ({"budget_bytes": 2048}, "on recall: its budget is 2KiB, and the atlas has 1KiB and 4KiB"),
         ({"protocol_version": 1}, "protocol_version is 1, and the atlas has 2"),
     ],
 )
